@@ -1,0 +1,37 @@
+"""Optimiser steps on one network through XLA: the definition that the fused kernel must match."""
+
+from typing import NamedTuple
+
+import optax
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from dare.networks.passes import Network, gradients
+
+
+class Batches(NamedTuple):
+    """A table of minibatches. Step t trains on entry `t % period`; later entries are unused."""
+
+    x: Float[Array, "entries d batch"]
+    y: Float[Array, "entries batch"]
+    period: Int[Array, ""]
+
+
+def advance(
+    optimizer: optax.GradientTransformation,
+    network: Network,
+    state: optax.OptState,
+    batches: Batches,
+    start: Int[Array, ""],
+    stop: Int[Array, ""],
+) -> tuple[Network, optax.OptState]:
+    """Runs steps `start` to `stop - 1` on half the squared error of a ReLU network."""
+
+    def step(t: Array, carry: tuple[Network, optax.OptState]) -> tuple[Network, optax.OptState]:
+        network, state = carry
+        entry = lax.rem(t, batches.period)
+        gradient = gradients(network, batches.x[entry], batches.y[entry][None])
+        updates, state = optimizer.update(gradient, state, network)
+        return optax.apply_updates(network, updates), state
+
+    return lax.fori_loop(start, stop, step, (network, state))
