@@ -1,0 +1,18 @@
+"""Training on Hopper GPUs in one fused kernel. Pallas is imported only when the kernel is used."""
+
+from dare.networks.fused.adam import Adam, Moments
+from dare.networks.fused.batching import advance
+from dare.networks.fused.layout import Packed, pack, unsupported
+from dare.networks.fused.probe import recognise
+from dare.networks.fused.selftest import unavailable
+
+__all__ = [
+    "Adam",
+    "Moments",
+    "Packed",
+    "advance",
+    "pack",
+    "recognise",
+    "unavailable",
+    "unsupported",
+]
