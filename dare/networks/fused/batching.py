@@ -20,7 +20,7 @@ class Jobs(NamedTuple):
     """What each network must do. It names its rates and its table, so shared ones need no copy."""
 
     start: Int[Array, " networks"]
-    count: Int[Array, " networks"]
+    stop: Int[Array, " networks"]
     period: Int[Array, " networks"]
     schedule: Int[Array, " networks"]
     table: Int[Array, " networks"]
@@ -48,8 +48,7 @@ def advance(
     rates = jnp.asarray(rates, jnp.float32)
     start, stop, period = (jnp.asarray(value, jnp.int32) for value in (start, stop, period))
     valid = (start >= 0) & (stop <= len(rates)) & (period >= 1) & (period <= len(table))
-    count = jnp.where(valid, jnp.maximum(stop - start, 0), 0)
-    jobs = Jobs(start, count, period, schedule=jnp.int32(0), table=jnp.int32(0))
+    jobs = Jobs(start, jnp.where(valid, stop, start), period, schedule=jnp.int32(0), table=jnp.int32(0))
 
     arranged = zip(*map(layout.arrange, (network, *moments)), strict=True)
     state = tuple(jnp.stack(parts, dtype=jnp.float32) for parts in arranged)
@@ -133,7 +132,7 @@ def _in_pairs(launch: Any, rates: Array, jobs: Jobs, state: State) -> State:
     each paired with a copy of itself. A block-diagonal product leaks nothing but 0 · ∞ and
     0 · NaN, so a pair that ends with such a value starts again and takes turns.
     """
-    networks = len(jobs.count)
+    networks = len(jobs.stop)
     own = jnp.arange(networks)
     neighbour = jnp.minimum(own ^ 1, networks - 1)
     first, second = own[::2], neighbour[::2]
@@ -146,7 +145,7 @@ def _in_pairs(launch: Any, rates: Array, jobs: Jobs, state: State) -> State:
         share = share & waiting & waiting[neighbour]
         leader = jnp.where(waiting[first], first, second)
         seats = jnp.stack([leader, jnp.where(share[first], second, leader)], axis=1).ravel()
-        due = jobs._replace(count=jnp.where(waiting, jobs.count, 0))
+        due = jobs._replace(stop=jnp.where(waiting, jobs.stop, jobs.start))
         new = launch(*jax.tree.map(lambda array: array[seats], (due, state)))
         new = tuple(array[:networks] for array in new)
         sound = finite(new)
@@ -155,10 +154,10 @@ def _in_pairs(launch: Any, rates: Array, jobs: Jobs, state: State) -> State:
         return state, waiting & ~done, jnp.zeros_like(share)
 
     share = neighbour != own
-    for field in (jobs.start, jobs.count, jobs.period):
+    for field in (jobs.start, jobs.stop, jobs.period):
         share &= field == field[neighbour]
     if len(rates) > 1:
         share &= (rates[jobs.schedule[first]] == rates[jobs.schedule[second]]).all(axis=1)[own // 2]
     # A network that has diverged stays as it is, or its neighbour would repeat every later call.
-    waiting = (jobs.count > 0) & finite(tuple(array[:, 0] for array in state))
+    waiting = (jobs.stop > jobs.start) & finite(tuple(array[:, 0] for array in state))
     return lax.while_loop(lambda carry: carry[1].any(), one_launch, (state, waiting, share))[0]

@@ -6,10 +6,12 @@ A block is one warpgroup. Activations are (units, batch), as in `passes`. At thr
     shared memory   the hidden matrices                                              fp32
                     their operand copies; an activation per layer; two minibatches   fp16
 
-Two such blocks fit on a multiprocessor, so one computes while the other waits. Each
-`commit_smem` is also a barrier between the four warps. A buffer is overwritten only after a
-barrier that follows its last reader, and read by the tensor cores only after one that follows its
-writer.
+Two such blocks fit on a multiprocessor, so one computes while the other waits. A third hidden
+matrix keeps its moments in shared memory. Above 64 units, matrices and moments stay in global memory.
+
+Pallas puts a barrier between the four warps around every store and before every copy, and `matmul`
+waits for its result, so nothing is overwritten while it is read. `commit_smem` shows earlier stores
+to the tensor cores.
 """
 
 import functools
@@ -31,6 +33,7 @@ from dare.networks.fused.tiles import F16, F32, WGMMA, Ref
 # Up to this eps, √(v̂ + eps²) stands for √v̂ + eps and saves two instructions per weight. They
 # differ by more than fp16 rounds only for gradients under 2e-5. The floor keeps padding at zero.
 NEGLIGIBLE_EPS, EPS_FLOOR = 1e-8, 1e-18
+STRIP = 32
 
 Triple = Sequence[Array]  # Weights, mean and variance.
 Update = Callable[[Triple, Array], Triple]
@@ -38,10 +41,10 @@ Carry = tuple[list[Triple], list[Sequence[Array]]]  # What is in registers, of `
 
 
 class Plan(NamedTuple):
-    """The work of each block: `count` steps from `start`, and the rates and tables to read."""
+    """The work of each block: its steps, and the rates and tables to read."""
 
     start: Int[Array, " blocks"]
-    count: Int[Array, " blocks"]
+    stop: Int[Array, " blocks"]
     period: Int[Array, " blocks"]
     schedule: Int[Array, " blocks"]
     tables: Int[Array, "blocks members"]
@@ -51,7 +54,7 @@ class Scratch(NamedTuple):
     """A block's shared memory."""
 
     operands: list[Ref]  # The hidden matrices in fp16.
-    activations: list[Ref]  # All but the last end in a group of ones, which yields a bias gradient.
+    activations: Ref  # Every layer's, and groups of ones: see `_first_row`.
     homes: list[list[Ref]]  # Per hidden matrix, the leading parts of its `Triple`.
     batches: Ref
     readout: Ref
@@ -68,15 +71,23 @@ def _scratch(layout: Layout) -> Scratch:
         return 1 if moments_fit_registers else 3
 
     home = tiles.shared((rows, layout.width), F32, 32)
-    heights = [rows + GROUP] * matrices + [rows]
     return Scratch(
         operands=[tiles.shared((1, rows, rows), F16, 128)] * matrices,
-        activations=[tiles.shared((1, height, BATCH), F16, 128) for height in heights],
+        activations=tiles.shared((1, _first_row(layout, matrices) + rows, BATCH), F16, 128),
         homes=[[home] * parts_in_shared_memory(matrix) for matrix in range(matrices)],
         batches=tiles.shared((2, layout.members * layout.batch_groups * GROUP, BATCH), F16, 32),
         readout=plgpu.SMEM((rows,), F16),
         arrived=plgpu.Barrier(num_arrivals=len(_copies(layout)), num_barriers=2),
     )
+
+
+def _first_row(layout: Layout, level: int) -> int:
+    """Where a layer's activations begin.
+
+    Between each even layer and the next lies a group of ones. A product with a layer and the
+    adjacent ones gives the gradients of the next matrix and of its bias together.
+    """
+    return level * layout.rows + (level + 1) // 2 * GROUP
 
 
 def _copies(layout: Layout) -> list[tuple[int, slice, slice]]:
@@ -107,13 +118,17 @@ class _Block:
         self.small_in, self.hidden_in, self.small_out, self.hidden_out = (
             ref.at[block] for ref in state
         )
-        self.start, self.count, self.period, self.schedule, *self.sources = (
-            plan[block, i] for i in range(plan.shape[1])
-        )
+        self.plan = plan.at[block]
+
+    def job(self, zero: Array | int = 0) -> Plan:
+        """This block's plan. Reading it afresh at each use spares registers."""
+        (*fields,) = (self.plan[zero + i] for i in range(self.plan.shape[0]))
+        return Plan._make([*fields[:4], fields[4:]])
 
     def run(self) -> None:
+        job = self.job()
         for i in range(2):
-            self.prefetch(jnp.int32(i))
+            self.prefetch(job, job.start + i)
         small = [
             [tiles.fetch(self.small_in.at[part, group]) for part in range(3)]
             for group in range(self.layout.small_groups)
@@ -123,31 +138,32 @@ class _Block:
             triple = [tiles.fetch(self.hidden_in.at[part, matrix]) for part in range(3)]
             operand[0] = self.spread(triple[0].astype(F16))
             held.append(self.store(matrix, triple))
-        for h in self.scratch.activations[:-1]:
+        for level in range(0, self.layout.depth - 1, 2):
             # Only the last group matters, but a store takes whole tiles.
-            h[0, GROUP:] = tiles.full((self.layout.rows, BATCH), 1, F16)
+            end = _first_row(self.layout, level + 1)
+            self.scratch.activations[0, end - TILE : end] = tiles.full((TILE, BATCH), 1, F16)
         plgpu.commit_smem()
 
-        small, held = lax.fori_loop(jnp.int32(0), self.count, self.step, (small, held))
+        small, held = lax.fori_loop(job.start, job.stop, self.step, (small, held))
 
         for group, triple in enumerate(small):
             for part, value in enumerate(triple):
                 self.small_out[part, group] = value
-        for matrix, rest in enumerate(held):
-            for part, value in enumerate(self.load(matrix, rest)):
+        for matrix, homes in enumerate(self.scratch.homes):
+            for part, value in enumerate([*(home[...] for home in homes), *held[matrix]]):
                 self.hidden_out[part, matrix] = value
 
-    def prefetch(self, i: Array) -> None:
-        """Starts to copy the minibatch of this launch's step i, if there is such a step."""
+    def prefetch(self, job: Plan, t: Array) -> None:
+        """Starts to copy the minibatch of step t, if there is such a step."""
 
-        @pl.when(i < self.count)
+        @pl.when(t < job.stop)
         def _() -> None:
-            entry = lax.rem(self.start + i, self.period)
+            entry = lax.rem(t, job.period)
             for member, source, destination in _copies(self.layout):
                 plgpu.copy_gmem_to_smem(
-                    self.tables.at[self.sources[member], entry, source],
-                    self.scratch.batches.at[i & 1, destination],
-                    self.scratch.arrived.at[i & 1],
+                    self.tables.at[job.tables[member], entry, source],
+                    self.scratch.batches.at[t & 1, destination],
+                    self.scratch.arrived.at[t & 1],
                 )
 
     # The state of a hidden matrix.
@@ -159,10 +175,34 @@ class _Block:
             home[...] = value
         return list(triple[len(homes) :])
 
-    def load(self, matrix: int, held: Sequence[Array]) -> Triple:
-        if homes := self.scratch.homes[matrix]:
-            return [*(home[...] for home in homes), *held]
-        return [tiles.fetch(self.hidden_out.at[i, matrix]) for i in range(3)]
+    def update_on_chip(
+        self, matrix: int, held: Sequence[Array], update: Update, delta: Array, h: Ref
+    ) -> tuple[Sequence[Array], Array, Callable[[], Array]]:
+        """Steps a matrix. Returns what stays in registers, the bias gradient, and the weights."""
+        rows, first = self.layout.rows, _first_row(self.layout, matrix)
+        if matrix % 2:
+            g = self.matmul((delta, h.at[first - GROUP : first + rows].T))
+            g, bias = g[:, GROUP:], g[:, :GROUP]
+        else:
+            g = self.matmul((delta, h.at[first : first + rows + GROUP].T))
+            g, bias = g[:, :rows], g[:, rows:]
+        triple = [*(home[...] for home in self.scratch.homes[matrix]), *held]
+        triple = update(triple, self.diagonal(g))
+        operand = triple[0].astype(F16)
+        return self.store(matrix, triple), bias, lambda: operand
+
+    def update_off_chip(
+        self, matrix: int, held: Sequence[Array], update: Update, delta: Array, h: Ref
+    ) -> tuple[Sequence[Array], Array, Callable[[], Array]]:
+        """The same for a matrix in global memory, in strips that registers can hold."""
+        rows, first = self.layout.rows, _first_row(self.layout, matrix)
+        for left in range(0, rows, STRIP):
+            homes = [self.hidden_out.at[part, matrix, :, left : left + STRIP] for part in range(3)]
+            g = self.matmul((delta, h.at[first + left : first + left + STRIP].T))
+            for home, value in zip(homes, update([*map(tiles.fetch, homes)], g), strict=True):
+                home[...] = value
+        bias = self.matmul((delta, h.at[rows : rows + GROUP].T))
+        return held, bias, lambda: tiles.fetch(self.hidden_out.at[0, matrix]).astype(F16)
 
     # Pairs. For a lone network, these change nothing.
 
@@ -246,11 +286,11 @@ class _Block:
             terms.append((layout.low_groups + g, offset))
         return self.matmul((readout, top), *self.with_batch(x, terms)).astype(F16)
 
-    def optimizer(self, t: Array) -> Update:
+    def optimizer(self, job: Plan, t: Array) -> Update:
         """Adam's update at step t."""
         b1, b2, eps, weight_decay = self.adam
         eps = max(eps, EPS_FLOOR)
-        rate = self.rates[self.schedule, t]
+        rate = self.rates[job.schedule, t]
         scale = rate * self.factors[t, 0]
         shift = None if eps <= NEGLIGIBLE_EPS else self.factors[t, 1] * (eps * BATCH)
 
@@ -263,27 +303,24 @@ class _Block:
             else:
                 variance = b2 * variance + g * g
                 inverse = self.quickly("rcp", self.quickly("sqrt", variance) + shift)
-            if weight_decay:
-                # Not a factor 1 − rate · decay, which fp32 would round to 1.
-                return [
-                    weights - (scale * (mean * inverse) + (rate * weight_decay) * weights),
-                    mean,
-                    variance,
-                ]
-            return [weights - scale * (mean * inverse), mean, variance]
+            change = scale * (mean * inverse)
+            if weight_decay:  # Not as a factor 1 − rate · decay, which fp32 would round to 1.
+                change += (rate * weight_decay) * weights
+            return [weights - change, mean, variance]
 
         return update
 
-    def step(self, i: Array, carry: Carry) -> Carry:
+    def step(self, t: Array, carry: Carry) -> Carry:
         layout, rows, matmul = self.layout, self.layout.rows, self.matmul
         triples, held = carry[0], list(carry[1])
         small = [triple[0] for triple in triples]
         # A zero the compiler cannot see through. With constant addresses it hoists every
         # tensor-core descriptor out of the loop, and then spills them.
-        zero = lax.shift_right_logical(lax.optimization_barrier(i), jnp.int32(31))
+        zero = lax.shift_right_logical(lax.optimization_barrier(t), jnp.int32(31))
         w = [ref.at[zero] for ref in self.scratch.operands]
-        h = [ref.at[zero] for ref in self.scratch.activations]
-        update = self.optimizer(self.start + i)
+        activations = self.scratch.activations.at[zero]
+        h = [activations.at[pl.ds(_first_row(layout, i), rows)] for i in range(layout.depth)]
+        update_matrix = self.update_off_chip if rows > TILE else self.update_on_chip
 
         def across_batch(column: int) -> Array:
             return tiles.broadcast(self.column(small, column), (rows, BATCH))
@@ -294,17 +331,17 @@ class _Block:
             gradient[:] = [self.among(g, columns, value, old) for g, old in enumerate(gradient)]
 
         # Forward.
-        plgpu.barrier_wait(self.scratch.arrived.at[i & 1])
-        x = self.scratch.batches.at[i & 1]
-        h[0][:rows] = jnp.maximum(self.first_layer(small, x), 0)
+        plgpu.barrier_wait(self.scratch.arrived.at[t & 1])
+        x = self.scratch.batches.at[t & 1]
+        h[0][...] = jnp.maximum(self.first_layer(small, x), 0)
         self.scratch.readout[...] = self.column(small, layout.readout)
         plgpu.commit_smem()
         for level in range(1, layout.depth):
-            sums = matmul((w[level - 1], h[level - 1].at[:rows])).astype(F16)
-            h[level][:rows] = jnp.maximum(sums + across_batch(layout.bias(level)), 0)
+            sums = matmul((w[level - 1], h[level - 1])).astype(F16)
+            h[level][...] = jnp.maximum(sums + across_batch(layout.bias(level)), 0)
             plgpu.commit_smem()
+        update = self.optimizer(self.job(zero), t)
         error = self.error(small, x, h[-1])
-        plgpu.commit_smem()
 
         # Backward. Each delta overwrites the activations of its own layer.
         top = h[-1][...]
@@ -312,24 +349,23 @@ class _Block:
         record([layout.readout], tiles.row_sums(top * error))
         delta = tiles.gate(top, error * across_batch(layout.readout))
         for matrix in reversed(range(layout.depth - 1)):
-            h[matrix + 1][:rows] = delta
-            g = matmul((delta, h[matrix].T))
-            record([layout.bias(matrix + 1)], g[:, rows:])
-            triple = update(self.load(matrix, held[matrix]), self.diagonal(g[:, :rows]))
-            held[matrix] = self.store(matrix, triple)
-            operand = triple[0].astype(F16)
+            h[matrix + 1][...] = delta
+            held[matrix], bias, operand = update_matrix(
+                matrix, held[matrix], update, delta, activations
+            )
+            record([layout.bias(matrix + 1)], bias)
             plgpu.commit_smem()
-            pulled = matmul((w[matrix].T, h[matrix + 1].at[:rows])).astype(F16)
-            plgpu.commit_smem()  # All warps have finished with the old operand.
-            w[matrix][...] = self.spread(operand)
-            delta = tiles.gate(h[matrix][:rows], pulled)
+            pulled = matmul((w[matrix].T, h[matrix + 1])).astype(F16)
+            w[matrix][...] = self.spread(operand())
+            delta = tiles.gate(h[matrix][...], pulled)
+        job = self.job(zero)
         for g in range(layout.bias(0) // GROUP + 1):
             high = x.at[_rows(layout.members * (layout.low_groups + g), layout.members)]
             value = self.diagonal(matmul((delta, high.T)))
             gradient[g] = self.among(g, range(layout.bias(0) + 1), value, gradient[g])
         plgpu.commit_smem()
 
-        self.prefetch(i + 2)
+        self.prefetch(job, t + 2)
         return [update(triple, g) for triple, g in zip(triples, gradient, strict=True)], held
 
 
