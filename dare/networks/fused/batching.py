@@ -9,7 +9,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from dare.networks.fused.adam import Adam, Moments
-from dare.networks.fused.layout import GROUP, Layout, Packed, pack, unsupported
+from dare.networks.fused.layout import Layout, Packed, pack, unsupported
 from dare.networks.passes import Network
 from dare.networks.steps import Batches
 
@@ -43,12 +43,14 @@ def advance(
     networks. Steps outside `rates`, or a period outside the table, give NaN. `interpret` runs the
     kernel in Pallas' interpreter, which needs no GPU.
     """
-    table, period = batches if isinstance(batches, Packed) else pack(batches)
-    layout = _layout(network, table)
+    packed = batches if isinstance(batches, Packed) else pack(batches)
+    layout, table, period = _layout(network, packed), packed.table, packed.period
     rates = jnp.asarray(rates, jnp.float32)
     start, stop, period = (jnp.asarray(value, jnp.int32) for value in (start, stop, period))
     valid = (start >= 0) & (stop <= len(rates)) & (period >= 1) & (period <= len(table))
-    jobs = Jobs(start, jnp.where(valid, stop, start), period, schedule=jnp.int32(0), table=jnp.int32(0))
+    jobs = Jobs(
+        start, jnp.where(valid, stop, start), period, schedule=jnp.int32(0), table=jnp.int32(0)
+    )
 
     arranged = zip(*map(layout.arrange, (network, *moments)), strict=True)
     state = tuple(jnp.stack(parts, dtype=jnp.float32) for parts in arranged)
@@ -61,15 +63,15 @@ def advance(
     return network, Moments(mean, variance)
 
 
-def _layout(network: Network, table: Array) -> Layout:
+def _layout(network: Network, packed: Packed) -> Layout:
     *widths, outputs = (len(layer.bias) for layer in network)
     layout = Layout(network[0].weight.shape[1], tuple(widths))
-    if reason := unsupported(*layout, table.shape[-1]):
+    if reason := unsupported(*layout, packed.table.shape[-1]):
         raise ValueError(reason)
     if outputs != 1:
         raise ValueError(f"the kernel takes networks with one output, not {outputs}")
-    if table.shape[1] != layout.batch_groups * GROUP:
-        raise ValueError(f"the batches do not have the network's {layout.dim} inputs")
+    if packed.dim != layout.dim:
+        raise ValueError(f"the network has {layout.dim} inputs, and the batches {packed.dim}")
     return layout
 
 

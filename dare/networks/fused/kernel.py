@@ -7,7 +7,7 @@ A block is one warpgroup. Activations are (units, batch), as in `passes`. At thr
                     their operand copies; an activation per layer; two minibatches   fp16
 
 Two such blocks fit on a multiprocessor, so one computes while the other waits. A third hidden
-matrix keeps its moments in shared memory. Above 64 units, matrices and moments stay in global memory.
+matrix keeps its moments in shared memory. Above 64 units, both are in global memory.
 
 Pallas puts a barrier between the four warps around every store and before every copy, and `matmul`
 waits for its result, so nothing is overwritten while it is read. `commit_smem` shows earlier stores
@@ -33,7 +33,7 @@ from dare.networks.fused.tiles import F16, F32, WGMMA, Ref
 # Up to this eps, √(v̂ + eps²) stands for √v̂ + eps and saves two instructions per weight. They
 # differ by more than fp16 rounds only for gradients under 2e-5. The floor keeps padding at zero.
 NEGLIGIBLE_EPS, EPS_FLOOR = 1e-8, 1e-18
-STRIP = 32
+STRIP = 32  # Columns per update of a matrix in global memory.
 
 Triple = Sequence[Array]  # Weights, mean and variance.
 Update = Callable[[Triple, Array], Triple]
@@ -122,7 +122,7 @@ class _Block:
 
     def job(self, zero: Array | int = 0) -> Plan:
         """This block's plan. Reading it afresh at each use spares registers."""
-        (*fields,) = (self.plan[zero + i] for i in range(self.plan.shape[0]))
+        fields = [self.plan[zero + i] for i in range(self.plan.shape[0])]
         return Plan._make([*fields[:4], fields[4:]])
 
     def run(self) -> None:
@@ -149,8 +149,8 @@ class _Block:
         for group, triple in enumerate(small):
             for part, value in enumerate(triple):
                 self.small_out[part, group] = value
-        for matrix, homes in enumerate(self.scratch.homes):
-            for part, value in enumerate([*(home[...] for home in homes), *held[matrix]]):
+        for matrix, rest in enumerate(held):
+            for part, value in enumerate(self.load(matrix, rest)):
                 self.hidden_out[part, matrix] = value
 
     def prefetch(self, job: Plan, t: Array) -> None:
@@ -175,6 +175,10 @@ class _Block:
             home[...] = value
         return list(triple[len(homes) :])
 
+    def load(self, matrix: int, held: Sequence[Array]) -> Triple:
+        """The parts that are on chip: all three, or none."""
+        return [*(home[...] for home in self.scratch.homes[matrix]), *held]
+
     def update_on_chip(
         self, matrix: int, held: Sequence[Array], update: Update, delta: Array, h: Ref
     ) -> tuple[Sequence[Array], Array, Callable[[], Array]]:
@@ -186,8 +190,7 @@ class _Block:
         else:
             g = self.matmul((delta, h.at[first : first + rows + GROUP].T))
             g, bias = g[:, :rows], g[:, rows:]
-        triple = [*(home[...] for home in self.scratch.homes[matrix]), *held]
-        triple = update(triple, self.diagonal(g))
+        triple = update(self.load(matrix, held), self.diagonal(g))
         operand = triple[0].astype(F16)
         return self.store(matrix, triple), bias, lambda: operand
 
@@ -201,7 +204,8 @@ class _Block:
             g = self.matmul((delta, h.at[first + left : first + left + STRIP].T))
             for home, value in zip(homes, update([*map(tiles.fetch, homes)], g), strict=True):
                 home[...] = value
-        bias = self.matmul((delta, h.at[rows : rows + GROUP].T))
+        ones = first - GROUP if matrix % 2 else first + rows
+        bias = self.matmul((delta, h.at[ones : ones + GROUP].T))
         return held, bias, lambda: tiles.fetch(self.hidden_out.at[0, matrix]).astype(F16)
 
     # Pairs. For a lone network, these change nothing.
@@ -273,7 +277,7 @@ class _Block:
         the target and hand the result to every row: no reduction across warps.
         """
         layout = self.layout
-        readout = plgpu.load(self.scratch.readout, layout=WGMMA.reduce(0), optimized=False)
+        readout = tiles.fetch(self.scratch.readout, WGMMA.reduce(0))
         readout = tiles.broadcast(readout, (layout.rows, layout.rows), axis=1)
         if layout.members == 2:
             half = layout.width
@@ -392,5 +396,5 @@ def launch(
         grid=(len(small),),
         grid_names=("block",),
         compiler_params=plgpu.CompilerParams(approx_math=True, reduction_scratch_bytes=0),
-        interpret=plgpu.InterpretGPUParams(detect_races=True) if interpret else None,
+        interpret=tiles.interpreter() if interpret else None,
     )(jnp.column_stack(plan), rates, corrections(adam, rates.shape[1]), tables, small, hidden)

@@ -11,8 +11,10 @@ minibatch so that one product applies a bias or subtracts the target:
 rows. Columns and rows go in groups of eight, the tile of the tensor cores.
 """
 
+import dataclasses
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
@@ -136,11 +138,14 @@ class Layout(NamedTuple):
         return (*layers, last)
 
 
-class Packed(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Packed:
     """`Batches` in half precision, with the rows that the kernel reads."""
 
     table: Float[Array, "entries rows batch"]
     period: Int[Array, ""]
+    dim: int = dataclasses.field(metadata={"static": True})
 
 
 def pack(batches: Batches) -> Packed:
@@ -159,4 +164,4 @@ def pack(batches: Batches) -> Packed:
     y = batches.y[:, None]
     ones = jnp.ones_like(y)
     table = jnp.concatenate([grouped(x_low), grouped(x_high, ones, ones, *split(y))], axis=1)
-    return Packed(table, batches.period)
+    return Packed(table, batches.period, dim=batches.x.shape[1])

@@ -5,12 +5,12 @@ random inputs must then give the updates of AdamW. Working in float64 allows a t
 """
 
 import contextlib
+import functools
 from typing import Any
 
 import jax
 import numpy as np
 import optax
-from jax.flatten_util import ravel_pytree
 from jaxtyping import Float
 
 from dare.networks.fused.adam import Adam
@@ -41,7 +41,12 @@ def recognise(
     None
     """
     # An optimiser that raises on the probes, for instance for want of a loss value, is not AdamW.
-    with contextlib.suppress(Exception), jax.enable_x64(True), np.errstate(all="ignore"):
+    with (
+        contextlib.suppress(Exception),
+        jax.enable_x64(True),
+        jax.default_device(_host()),
+        np.errstate(all="ignore"),
+    ):
         if found := _identify(optimizer, network, max(steps, SHORT_RUN)):
             return found[0], found[1][:steps].astype(np.float32)
     return None
@@ -53,8 +58,8 @@ def _identify(
     """Every step on a miniature with one number per array, then a few steps on the true shapes."""
     full = jax.tree.map(lambda leaf: np.zeros(leaf.shape), network)
     miniature = jax.tree.map(lambda leaf: np.zeros((1,) * leaf.ndim), network)
-    states = [jax.eval_shape(optimizer.init, tree) for tree in (full, miniature)]
-    if jax.tree.structure(states[0]) != jax.tree.structure(states[1]):
+    states = (jax.eval_shape(optimizer.init, tree) for tree in (full, miniature))
+    if len(set(map(jax.tree.structure, states))) > 1:
         return None
 
     weights, gradients = _random_inputs(miniature, steps)
@@ -110,23 +115,43 @@ def _updates(
     optimizer: optax.GradientTransformation, tree: Network, weights: np.ndarray, gradients: Series
 ) -> Series:
     """What the optimiser answers, step by step, while the weights stay as they are."""
+    leaves, structure = jax.tree.flatten(tree)
+    ends = np.cumsum([leaf.size for leaf in leaves])
 
-    def lane(weights: Any, gradients: Any) -> Any:
-        unravel = ravel_pytree(tree)[1]
-        network = unravel(weights)
+    def unravel(flat: np.ndarray) -> Network:
+        parts = zip(np.split(flat, ends[:-1], axis=-1), leaves, strict=True)
+        lead = flat.shape[:-1]
+        return jax.tree.unflatten(structure, [a.reshape(*lead, *leaf.shape) for a, leaf in parts])
 
-        def step(state: optax.OptState, gradient: Any) -> tuple[optax.OptState, Any]:
-            updates, state = optimizer.update(unravel(gradient), state, network)
-            return state, ravel_pytree(updates)[0]
+    def ravel(network: Network, *lead: int) -> np.ndarray:
+        return np.concatenate(
+            [np.asarray(a).reshape(*lead, -1) for a in jax.tree.leaves(network)], -1
+        )
 
-        return jax.lax.scan(step, optimizer.init(network), gradients)[1]
+    def step(network: Network, state: Any, gradient: Network) -> tuple[Any, Any]:
+        return jax.vmap(optimizer.update)(gradient, state, network)[::-1]
 
-    try:
-        device = jax.local_devices(backend="cpu")[0]  # A long run of tiny steps suits it best.
-    except RuntimeError:
-        device = None
-    run = jax.jit(jax.vmap(lane, in_axes=(0, 1), out_axes=1))
-    return np.asarray(run(*jax.device_put((weights, gradients), device)))
+    def run(network: Network, gradients: Network) -> Network:
+        state = jax.vmap(optimizer.init)(network)
+        return jax.lax.scan(functools.partial(step, network), state, gradients)[1]
+
+    # Compiling takes longer than running, and a loop takes longer to compile than its body.
+    jit = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
+    network = unravel(weights)
+    if len(gradients) > SHORT_RUN:
+        return ravel(jit(run)(network, unravel(gradients)), *gradients.shape[:2])
+    state, compiled, updates = jit(jax.vmap(optimizer.init))(network), jit(step), []
+    for gradient in gradients:
+        state, update = compiled(network, state, unravel(gradient))
+        updates.append(ravel(update, len(weights)))
+    return np.stack(updates)
+
+
+def _host() -> Any:
+    """The CPU, which suits a long run of tiny steps, unless JAX was told to leave it out."""
+    with contextlib.suppress(RuntimeError):
+        return jax.local_devices(backend="cpu")[0]
+    return None
 
 
 def _agrees(

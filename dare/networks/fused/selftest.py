@@ -21,7 +21,11 @@ from dare.networks.steps import Batches
 OLDEST_JAX = (0, 11, 2)
 STEPS = 8
 ADAM = Adam(b1=0.8, b2=0.95, weight_decay=0.5)
-TOLERANCE = 0.05
+DISTINCT = 14  # Even, to keep pairs whole, and no power of two, so that a wrong index shows.
+# Errors are relative to the distance moved. Rounding to fp16 flips the odd ReLU and the sign of the
+# odd small gradient, so a single array of a single network can be far off with nothing wrong.
+ARRAY_TOLERANCE = 0.03  # For each weight or bias array, in the median over networks.
+NETWORK_TOLERANCE = 0.1  # For each network, over all its arrays.
 
 _lock = threading.Lock()
 
@@ -49,10 +53,9 @@ def trials(layout: Layout, count: int) -> Trial:
     )
     x = normal(1, 4, layout.dim, BATCH)
     y = np.sin(2 * x.sum(axis=2)) + normal(1, 4, 1)
-    pair = np.arange(count, dtype=np.int32) // 2
+    pair: Any = np.arange(count, dtype=np.int32) // 2
     rates = rng.uniform(2e-4, 1e-3, (count, STEPS)).astype(np.float32)[pair]
-    parts: Any = x, y, 3 + pair % 2, 3 - pair % 3, STEPS - pair % 2, rates
-    return Trial(parts[5], network, Batches(*parts[:3]), parts[3], parts[4])
+    return Trial(rates, network, Batches(x, y, 3 + pair % 2), 3 - pair % 4, STEPS - pair % 2)
 
 
 def by_kernel(adam: Adam, trial: Trial, *, interpret: bool) -> Network:
@@ -73,25 +76,42 @@ def by_optax(adam: Adam, trial: Trial) -> Network:
         return steps.advance(optimizer, trial.network, state, trial.batches, start, trial.stop)[0]
 
 
-def errors(before: Network, got: Network, wanted: Network) -> Float[np.ndarray, "arrays networks"]:
-    """For each weight and bias array of each network, the error relative to the distance moved."""
+def mismatch(before: Network, got: Network, wanted: Network) -> str | None:
+    """How the networks that `before` became differ by more than rounding, if they do."""
 
-    def distance(a: Network, b: Network) -> np.ndarray:
+    def distance(a: Network, b: Network) -> Float[np.ndarray, "arrays networks"]:
         pairs = zip(jax.tree.leaves(a), jax.tree.leaves(b), strict=True)
         return np.stack([abs(np.subtract(p, q)).reshape(len(p), -1).sum(axis=1) for p, q in pairs])
 
-    return distance(got, wanted) / np.maximum(distance(wanted, before), 1e-12)
+    error, moved = distance(got, wanted), distance(wanted, before)
+    for share, tolerance in (
+        ((error.sum(axis=0) / moved.sum(axis=0)).max(), NETWORK_TOLERANCE),
+        (np.median(error / moved, axis=1).max(), ARRAY_TOLERANCE),
+    ):
+        if not share <= tolerance:
+            return f"the kernel differs from the portable path by {share:.1%} of the distance moved"
+    return None
 
 
 def disagreement(device: Any, layout: Layout, count: int, *, interpret: bool = False) -> str | None:
-    """Trains `count` networks on both paths, and says how the results differ if they do."""
-    trial = jax.device_put(trials(layout, count), device)
-    got = jax.jit(jax.vmap(functools.partial(by_kernel, ADAM, interpret=interpret)))(trial)
-    wanted = jax.jit(jax.vmap(functools.partial(by_optax, ADAM)))(trial)
-    error = errors(trial.network, got, wanted).max()
-    if not error <= TOLERANCE:
-        return f"the kernel differs from the portable path by {error:.1%} of the distance moved"
-    return None
+    """Trains `count` networks in the kernel, and says what is wrong with the result, if anything.
+
+    The first few must agree with the portable path. The rest are copies of them and must come out
+    the same to the last bit, which exposes a race however little it changes.
+    """
+    distinct = trials(layout, min(count, DISTINCT))
+    original = np.arange(count) % DISTINCT
+    copies = jax.tree.map(lambda array: array[original], distinct)
+
+    def run(function: Any, trial: Trial) -> Network:
+        batched = jax.jit(jax.vmap(functools.partial(function, ADAM)))
+        return jax.device_get(batched(jax.device_put(trial, device)))
+
+    got = run(functools.partial(by_kernel, interpret=interpret), copies)
+    if not all(np.array_equal(a, a[original], equal_nan=True) for a in jax.tree.leaves(got)):
+        return "the kernel gave different results for copies of one network"
+    got = jax.tree.map(lambda array: array[:DISTINCT], got)
+    return mismatch(distinct.network, got, run(by_optax, distinct))
 
 
 def outdated() -> str | None:

@@ -1,4 +1,7 @@
-"""Pallas Mosaic GPU operations on arrays that are spread over the registers of one warpgroup."""
+"""Pallas Mosaic GPU operations on arrays that are spread over the registers of one warpgroup.
+
+The `type: ignore` comments are for checking against JAX 0.10, which lacks these calls.
+"""
 
 import functools
 from typing import Any
@@ -18,6 +21,11 @@ WGMMA = plgpu.Layout.WGMMA
 Ref = Any  # Pallas has no public type that covers a reference and its views.
 
 
+def interpreter() -> Any:
+    """The settings that run a kernel on the CPU, watching for races with asynchronous copies."""
+    return plgpu.InterpretGPUParams(detect_races=True)  # type: ignore[attr-defined]
+
+
 def shared(shape: tuple[int, ...], dtype: Any, swizzle: int) -> Any:
     """A buffer in shared memory, tiled as the tensor cores read it."""
     tile = (GROUP, swizzle // jnp.dtype(dtype).itemsize)
@@ -25,9 +33,9 @@ def shared(shape: tuple[int, ...], dtype: Any, swizzle: int) -> Any:
     return plgpu.SMEM(shape, dtype, transforms=transforms)
 
 
-def fetch(ref: Ref) -> Array:
-    """Reads a matrix from global memory."""
-    return plgpu.load(ref, layout=WGMMA, optimized=False)
+def fetch(ref: Ref, layout: Any = WGMMA) -> Array:
+    """Reads memory that is not tiled."""
+    return plgpu.load(ref, layout=layout, optimized=False)  # type: ignore[call-arg]
 
 
 def full(shape: tuple[int, ...], value: float, dtype: Any = F32) -> Array:
@@ -63,7 +71,8 @@ def quickly(name: str, value: Array, *, interpret: bool) -> Array:
         return {"rsqrt": lax.rsqrt, "sqrt": lax.sqrt, "rcp": lax.reciprocal}[name](value)
 
     def element(x: Any, _: Any) -> Any:
-        return mgpu.utils.inline_ptx(f"{name}.approx.ftz.f32 $0, $1;", x, result_types=x.type)
+        ptx = f"{name}.approx.ftz.f32 $0, $1;"
+        return mgpu.utils.inline_ptx(ptx, x, result_types=x.type)  # type: ignore[attr-defined]
 
     result = plgpu.ShapeDtypeStruct(value.shape, F32, layout=WGMMA)
     inline = plgpu.inline_mgpu(arg_types=(WGMMA,), return_type=result)

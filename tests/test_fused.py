@@ -1,0 +1,357 @@
+"""The fused kernel, with no GPU: in Pallas' interpreter, and compiled for an H100."""
+
+import functools
+import importlib.util
+import os
+import re
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax import lax
+
+from dare.networks import Layer, fused, output
+from dare.networks.fused import Adam, Moments, batching, selftest
+from dare.networks.fused.layout import BATCH, Layout
+from dare.networks.fused.selftest import ADAM, by_kernel, by_optax, mismatch, trials
+from dare.networks.steps import Batches
+
+CPU = jax.devices("cpu")[0]
+NARROW = Layout(1, (24, 24))
+H100 = """
+gpu_device_info {
+  threads_per_block_limit: 1024 threads_per_warp: 32 threads_per_core_limit: 2048
+  shared_memory_per_block: 49152 shared_memory_per_block_optin: 232448
+  shared_memory_per_core: 233472 core_count: 132 fpus_per_core: 128
+  block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
+  memory_bandwidth: 3352320000000 l2_cache_size: 52428800 clock_rate_ghz: 1.98
+  device_memory_size: 84978434048 cuda_compute_capability { major: 9 }
+  registers_per_core_limit: 65536 registers_per_block_limit: 65536
+}
+platform_name: "CUDA" dnn_version_info { major: 9 minor: 10 }
+device_description_str: "NVIDIA H100 80GB HBM3"
+"""
+
+
+def skip_for(reason):
+    if reason:
+        (pytest.fail if os.environ.get("DARE_REQUIRE_KERNEL") else pytest.skip)(reason)
+
+
+@pytest.fixture
+def interpreter():
+    skip_for(selftest.outdated())
+
+
+@pytest.fixture
+def h100(interpreter):
+    from jax.experimental import topologies
+
+    if not any(importlib.util.find_spec(f"jax_cuda{major}_plugin") for major in (12, 13)):
+        skip_for("compiling for an H100 needs JAX's CUDA plugin")
+    return topologies.get_topology_desc(
+        "h100", "cuda", target_config=H100, topology="1x1x1"
+    ).devices[0]
+
+
+@functools.cache
+def batched(function, adam, **options):
+    return jax.jit(jax.vmap(functools.partial(function, adam, **options)))
+
+
+def interpret(trial, adam=ADAM):
+    return batched(by_kernel, adam, interpret=True)(trial)
+
+
+def pick(tree, index):
+    return jax.tree.map(lambda array: np.asarray(array)[index], tree)
+
+
+def assert_identical(a, b):
+    jax.tree.map(np.testing.assert_array_equal, a, b)
+
+
+def zero_moments(network):
+    return Moments(*[jax.tree.map(jnp.zeros_like, network)] * 2)
+
+
+# The kernel's rounding in plain JAX, for runs that are too long for the interpreter.
+
+
+def half(value):
+    subnormal = jnp.round(value * 2**24) / 2**24
+    return jnp.where(abs(value) < 2**-14, subnormal, lax.reduce_precision(value, 5, 10))
+
+
+def rounded_gradients(network, x, y):
+    first, *middle, last = network
+    h = [jax.nn.relu(half(first.weight @ x + first.bias[:, None]))]
+    for weight, bias in middle:
+        h.append(jax.nn.relu(half(half(half(weight) @ h[-1]) + half(bias)[:, None])))
+    error = half(half(last.weight) @ h[-1] + half(last.bias)[:, None] - y[None])
+    layers = [Layer(half(h[-1] * error).mean(axis=1)[None], error.mean(axis=1))]
+    delta = half(half(last.weight).T * error) * (h[-1] > 0)
+    for (weight, _), z in zip(middle[::-1], h[-2::-1], strict=True):
+        layers.append(Layer(delta @ z.T / BATCH, delta.mean(axis=1)))
+        delta = half(half(weight).T @ delta) * (z > 0)
+    return Layer(delta @ half(x).T / BATCH, delta.mean(axis=1)), *layers[::-1]
+
+
+def by_emulation(adam, trial):
+    optimizer = optax.adamw(lambda t: trial.rates[t], **adam._asdict())
+    x, y, period = trial.batches
+
+    def step(t, carry):
+        network, state = carry
+        gradient = rounded_gradients(network, x[t % period], y[t % period])
+        updates, state = optimizer.update(gradient, state, network)
+        return optax.apply_updates(network, updates), state
+
+    return lax.fori_loop(0, trial.stop, step, (trial.network, optimizer.init(trial.network)))[0]
+
+
+# Results.
+
+
+@pytest.mark.parametrize(
+    ("layout", "adam"),
+    [
+        (Layout(8, (64, 64, 64)), Adam()),
+        (Layout(6, (32, 20, 9, 32)), Adam(b1=0.0, eps=0.1)),
+        (Layout(16, (50,) * 4), ADAM),
+        (Layout(4, (100, 128, 70)), ADAM),
+    ],
+    ids=str,
+)
+def test_kernel_matches_optax_and_rounds_as_emulated(interpreter, layout, adam):
+    trial = trials(layout, layout.members)
+    got = interpret(trial, adam)
+    assert mismatch(trial.network, got, batched(by_optax, adam)(trial)) is None
+    emulated = batched(by_emulation, adam)(trial)
+    for a, b, start in zip(*map(jax.tree.leaves, (got, emulated, trial.network)), strict=True):
+        assert abs(a - b).sum() < 0.01 * abs(b - start).sum()
+
+
+@pytest.mark.parametrize("field", ["pause", "stop", "period", "rates", "x", "weight", "overflow"])
+def test_a_narrow_network_cannot_tell_what_its_neighbour_does(interpreter, field):
+    trial = trials(NARROW, 3)._replace(stop=np.full(3, 4, np.int32))
+    changed = jax.tree.map(np.copy, trial)
+    array, index, value = {
+        "pause": (changed.pause, 0, 0),
+        "stop": (changed.stop, 0, 3),
+        "period": (changed.batches.period, 0, 2),
+        "rates": (changed.rates, (0, 3), 0.01),
+        "x": (changed.batches.x, (0, 1, 0, 5), np.nan),
+        "weight": (changed.network[1].weight, (0, 2, 2), np.inf),
+        "overflow": (changed.network[0].weight, 0, 6e4),
+    }[field]
+    array[index] = value
+    got = interpret(changed)
+    assert_identical(pick(got, [1, 2]), pick(undisturbed(), [1, 2]))
+    if field in ("x", "weight", "overflow"):
+        assert not np.isfinite(output(pick(got, 0), trial.batches.x[0, 0])).any()
+    else:
+        wanted = batched(by_optax, ADAM)(changed)
+        for i in range(3):
+            assert mismatch(*pick((trial.network, got, wanted), [i])) is None
+
+
+@functools.cache
+def undisturbed():
+    return interpret(trials(NARROW, 3)._replace(stop=np.full(3, 4, np.int32)))
+
+
+def test_no_steps_change_nothing_and_impossible_steps_give_nan(interpreter):
+    trial = trials(NARROW, 3)
+    trial.pause[:] = 0
+    trial.stop[:] = 0, len(trial.rates[0]) + 1, 1
+    trial.batches.period[2] = 5
+    got = interpret(trial)
+    assert_identical(pick(got, 0), pick(trial.network, 0))
+    assert all(np.isnan(array[1:]).all() for array in jax.tree.leaves(got))
+
+
+def test_nested_vmap_with_shared_arguments_is_one_launch(interpreter):
+    trial = trials(Layout(2, (40, 40)), 2)
+    network, rates = pick(trial.network, 0), trial.rates[0] * np.float32([[1], [2]])
+
+    def kernel(rates, batches):
+        arguments = ADAM, rates, network, zero_moments(network), fused.pack(batches), 0, 2
+        return fused.advance(*arguments, interpret=True)[0]
+
+    def portable(rates, batches):
+        return by_optax(ADAM, selftest.Trial(rates, network, batches, 0, 2))
+
+    def grid(function):
+        return jax.jit(jax.vmap(jax.vmap(function, (0, None)), (None, 0)))
+
+    traced = grid(kernel).trace(rates, trial.batches)
+    assert re.findall(r"Mesh\(grid=\((\d+),\)", str(traced.jaxpr))[-1:] == ["4"]
+    got, wanted = (grid(function)(rates, trial.batches) for function in (kernel, portable))
+    before = jax.tree.map(lambda array: array[None], network)
+    for index in np.ndindex(2, 2):
+        assert mismatch(before, *pick((got, wanted), (*index, None))) is None
+
+
+def test_first_layer_and_targets_keep_more_than_half_precision(interpreter):
+    """The error is 3e-4, less than what fp16 drops from any one of x, w, b and y."""
+    w, b = np.float32(1.0003), np.float32(-15.503)
+    x = np.linspace(15.51, 15.53, BATCH, dtype=np.float32)
+    y = w * x + b + 2 - np.float32(3e-4)
+    one = np.ones((1, 1), np.float32)
+    network = Layer(w * one, b[None]), Layer(one, 0 * one[0]), Layer(one, 2 * one[0])
+    batches = Batches(x[None, None], y[None], 1)
+    _, moments = fused.advance(
+        Adam(), np.zeros(1), network, zero_moments(network), batches, 0, 1, interpret=True
+    )
+    assert moments.mean[-1].bias.item() / BATCH == pytest.approx(3e-4, abs=1e-5)
+
+
+def test_half_precision_barely_moves_the_risk():
+    trial = trials(Layout(1, (32, 32, 32)), 2)
+    rng, steps = np.random.default_rng(1), 600
+    x = rng.uniform(-2, 2, (2, 32, 1, BATCH)).astype(np.float32)
+    truth = np.sin(3 * x[:, :, 0])
+    trial = trial._replace(
+        rates=np.tile(np.linspace(5e-3, 0, steps, dtype=np.float32), (2, 1)),
+        batches=Batches(x, truth + rng.standard_normal(truth.shape, np.float32), np.full(2, 32)),
+        stop=np.full(2, steps),
+    )
+    predict = jax.vmap(jax.vmap(output, (None, 0)))
+    rounded, exact = (
+        np.mean((predict(batched(path, Adam())(trial), x)[:, :, 0] - truth) ** 2)
+        for path in (by_emulation, by_optax)
+    )
+    assert exact < 0.2 * truth.var()
+    assert rounded == pytest.approx(exact, rel=0.05)
+
+
+# The check before first use.
+
+
+def test_comparison_passes_the_kernel(interpreter):
+    assert selftest.disagreement(CPU, NARROW, 3, interpret=True) is None
+
+
+def test_comparison_fails_a_kernel_that_ignores_the_relu(interpreter, monkeypatch):
+    monkeypatch.setattr("dare.networks.fused.tiles.gate", lambda h, delta: delta)
+    monkeypatch.setattr(batching, "_trainer", batching._trainer.__wrapped__)
+    assert "differs" in selftest.disagreement(CPU, NARROW, 2, interpret=True)
+
+
+def test_comparison_passes_rounding_but_not_a_frozen_bias_or_one_bad_network():
+    trial = trials(Layout(2, (64, 64, 64)), selftest.DISTINCT)
+    got, wanted = (jax.device_get(batched(path, ADAM)(trial)) for path in (by_emulation, by_optax))
+    assert mismatch(trial.network, got, wanted) is None
+    frozen = (*got[:-1], got[-1]._replace(bias=trial.network[-1].bias))
+    assert "differs" in mismatch(trial.network, frozen, wanted)
+    for value in (0, np.nan):
+        spoilt = jax.tree.map(np.copy, got)
+        spoilt[1].weight[5, :8] = value
+        assert "differs" in mismatch(trial.network, spoilt, wanted)
+
+
+def test_comparison_fails_a_kernel_that_drifts_in_one_block(monkeypatch):
+    @jax.custom_batching.custom_vmap
+    def drift(array):
+        return array
+
+    drift.def_vmap(lambda size, batched, array: (array.at[-1].multiply(1 + 1e-6), True))
+    monkeypatch.setattr(
+        selftest, "by_kernel", lambda _, trial, interpret: jax.tree.map(drift, trial.network)
+    )
+    assert "copies of one network" in selftest.disagreement(CPU, NARROW, 40)
+
+
+class Gpu(NamedTuple):
+    device_kind: str
+    compute_capability: str = "9.0"
+    platform: str = "gpu"
+    core_count: int = 132
+
+
+def test_unavailable_gives_reasons_and_compares_once(monkeypatch):
+    calls = []
+
+    def compare(device, layout, count):
+        calls.append(count)
+        if layout.dim == 2:
+            raise RuntimeError("no ptxas\nand much more")
+
+    monkeypatch.setattr(selftest, "disagreement", compare)
+    monkeypatch.setattr(selftest, "_verdict", functools.cache(selftest._verdict.__wrapped__))
+    monkeypatch.setattr(selftest, "OLDEST_JAX", (99,))
+    assert "needs JAX 99" in fused.unavailable(Gpu("H100"), 1, (64, 64), BATCH)
+    monkeypatch.setattr(selftest, "OLDEST_JAX", (0,))
+    assert "not A100" in fused.unavailable(Gpu("A100", "8.0"), 1, (64, 64), BATCH)
+    assert "not 17" in fused.unavailable(Gpu("H100"), 17, (64, 64), BATCH)
+    with ThreadPoolExecutor(4) as pool:
+        reasons = pool.map(lambda _: fused.unavailable(Gpu("H100"), 1, (64, 64), BATCH), range(8))
+        assert list(reasons) == [None] * 8
+    assert calls == [4 * 132]
+    assert fused.unavailable(Gpu("H100"), 2, (64, 64), BATCH).endswith("RuntimeError: no ptxas")
+
+
+# Limits.
+
+
+@pytest.mark.parametrize(
+    ("dim", "widths", "batch", "cause"),
+    [
+        (0, (64, 64), 128, "inputs"),
+        (1, (64,), 128, "hidden layers"),
+        (1, (8,) * 5, 128, "hidden layers"),
+        (1, (64, 129), 128, "128 units"),
+        (1, (65,) * 4, 128, "64 units"),
+        (1, (64, 64), 64, "batches"),
+    ],
+)
+def test_unsupported_names_the_cause(dim, widths, batch, cause):
+    assert cause in fused.unsupported(dim, widths, batch)
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_advance_refuses_batches_with_other_inputs(packed):
+    trial, other = (pick(trials(Layout(dim, (8, 8)), 1), 0) for dim in (2, 3))
+    batches = fused.pack(other.batches) if packed else other.batches
+    with pytest.raises(ValueError, match="2 inputs"):
+        fused.advance(ADAM, trial.rates, trial.network, zero_moments(trial.network), batches, 0, 1)
+
+
+def test_import_leaves_pallas_alone():
+    code = "import sys, dare.networks.fused; sys.exit('jax.experimental.pallas' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("layout", "adam", "blocks", "spill_limit"),
+    [
+        (Layout(8, (64,) * 3), Adam(), 2, 128),
+        (Layout(8, (32,) * 3), Adam(weight_decay=0.1), 2, 0),
+        (Layout(16, (64,) * 4), Adam(eps=1e-3), 1, 1024),
+        (Layout(16, (128,) * 3), Adam(), 1, 4096),
+    ],
+    ids=str,
+)
+def test_kernel_compiles_for_an_h100(h100, layout, adam, blocks, spill_limit, monkeypatch, capfd):
+    """`blocks` must fit on a multiprocessor. The spill limits, in bytes, catch a collapse."""
+    monkeypatch.setenv("MOSAIC_GPU_DUMP_PTXAS", "1")
+    monkeypatch.setenv("MOSAIC_GPU_DUMP_PTX", "1")
+    sharding = jax.NamedSharding(jax.sharding.Mesh([h100], "gpu"), jax.P())
+    trial = jax.tree.map(
+        lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding), trials(layout, 5)
+    )
+    batched(by_kernel, adam, interpret=False).lower(trial).compile()
+    report = "".join(capfd.readouterr())
+    [(spilled, registers)] = re.findall(r"(?s)frame, (\d+) bytes spill.*?Used (\d+) reg", report)
+    # The barriers are the last thing in shared memory, and CUDA reserves 1 KiB for each block.
+    shared = max(map(int, re.findall(r"__dynamic_shmem__\d*\+(\d+)", report))) + 8
+    print(f"{registers} registers, {spilled} bytes spilled, {shared} bytes of shared memory")
+    assert 80_000 < shared <= 233_472 // blocks - 1024 - 128
+    assert int(spilled) <= spill_limit
