@@ -1,0 +1,58 @@
+"""Argument checks and the stated limits. Every refusal gives the value, the range and a remedy."""
+
+import difflib
+import math
+from collections.abc import Iterable
+from numbers import Integral, Real
+from typing import Any
+
+MIN_SIZE = 8
+MAX_SIZE = 2**22
+MAX_DIM = 64
+MAX_BETA = 6.0
+MAX_WIDTH = 2048
+MAX_SIEVE_WIDTH = 8192
+MAX_DEPTH = 32
+MAX_STEPS = 10**7
+MAX_REPLICATES = 10**4
+MAX_FITS = 10**6
+
+
+class InputError(ValueError):
+    """Something that the user gave is wrong, and the message says what to change."""
+
+
+def whole(name: str, value: Any, low: int, high: float = math.inf) -> None:
+    """Refuses anything but an integer from `low` to `high`."""
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise InputError(f"{name} is {value!r}; give a whole number")
+    if value < low:
+        raise InputError(f"{name} is {value}; raise it to at least {low}")
+    if value > high:
+        raise InputError(f"{name} is {value:,}, past the limit of {high:,}; lower it")
+
+
+def real(name: str, value: Any, low: float, high: float = math.inf, *, above: bool = False) -> None:
+    """Refuses anything but a finite number from `low` (or `above` it) to `high`."""
+    if isinstance(value, bool) or not isinstance(value, Real) or not math.isfinite(value):
+        raise InputError(f"{name} is {value!r}; give a finite number")
+    if float(value) < low or (above and value == low):
+        remedy = "above" if above else "to at least"
+        raise InputError(f"{name} is {float(value):g}; raise it {remedy} {low:g}")
+    if float(value) > high:
+        raise InputError(f"{name} is {float(value):g}, past the limit of {high:g}; lower it")
+
+
+def one_of(what: str, value: Any, choices: Iterable[str]) -> None:
+    """Refuses a name that is not among `choices`, and names the nearest one."""
+    choices = list(choices)
+    if value not in choices:
+        near = difflib.get_close_matches(str(value).lower(), choices, n=1, cutoff=0.5)
+        hint = f" Did you mean {near[0]!r}?" if near else ""
+        raise InputError(f"unknown {what} {value!r}.{hint} Choose from: {', '.join(choices)}")
+
+
+def flag(name: str, value: Any) -> None:
+    """Refuses anything but true or false."""
+    if not isinstance(value, bool):
+        raise InputError(f"{name} is {value!r}; give true or false")

@@ -1,0 +1,92 @@
+"""Keeps every local core or accelerator busy, without changing any setting of JAX.
+
+On the CPU each thread runs one compiled fit at a time, which stays in its core's cache. On an
+accelerator one thread per device runs many fits at once under `vmap`.
+"""
+
+import itertools
+import os
+import queue
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
+from typing import TypeVar
+
+import jax
+import scipy.linalg  # noqa: F401  (Loads SciPy's own BLAS, so that the thread limit finds it.)
+from threadpoolctl import threadpool_limits
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+
+def batching() -> bool:
+    """Whether fits run many at a time."""
+    return jax.default_backend() != "cpu"
+
+
+def cores() -> int:
+    """The cores that this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def describe() -> str:
+    """The hardware, in words."""
+    if batching():
+        return f"{jax.local_device_count()} × {jax.local_devices()[0].device_kind}"
+    return f"{cores()} CPU cores"
+
+
+def lanes() -> int:
+    """How many compiled calls run side by side."""
+    return jax.local_device_count() if batching() else cores()
+
+
+def threads(bytes_each: float, *, batched: bool) -> int:
+    """How many threads to run: one per device for batched work, else what cores and memory allow."""
+    if batched:
+        return lanes()
+    total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if os.name == "posix" else 2**33
+    return max(1, min(cores(), int(total / 2 / bytes_each)))
+
+
+def chunk_size(bytes_each: float, fits: int) -> int:
+    """How many of `fits` go into one call: even chunks that fit memory and use every device."""
+    if not batching():
+        return 1
+    limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", 2**33)
+    most = max(1, int(min(limit / 2, 2**34) / bytes_each))
+    return -(-fits // (lanes() * -(-fits // (most * lanes()))))
+
+
+def as_completed(work: Callable[[T], U], items: Iterable[T], threads: int) -> Iterator[U]:
+    """`work` on every item, as each ends. Threads take the local devices in turn.
+
+    Nothing waits in a queue, so memory stays flat and an interrupt waits only for running work.
+    """
+    local = jax.local_devices()
+    places: queue.SimpleQueue[jax.Device] = queue.SimpleQueue()
+    for device in itertools.islice(itertools.cycle(local), threads):
+        places.put(device)
+    # JAX's context managers hold in one thread only, so the caller's are set again in each.
+    x64, precision = jax.enable_x64.value, jax.default_matmul_precision.value
+
+    def placed(item: T) -> U:
+        device = places.get()
+        try:
+            with (
+                jax.default_device(device),
+                jax.enable_x64(x64),
+                jax.default_matmul_precision(precision),
+            ):
+                return work(item)
+        finally:
+            places.put(device)
+
+    # One BLAS thread per fit is faster than sharing, and rounds alike on any number of cores.
+    with threadpool_limits(1), ThreadPoolExecutor(threads) as pool:
+        waiting = iter(items)
+        running = {pool.submit(placed, item) for item in itertools.islice(waiting, threads)}
+        while running:
+            done, running = wait(running, return_when=FIRST_COMPLETED)
+            running |= {pool.submit(placed, item) for item in itertools.islice(waiting, len(done))}
+            yield from (future.result() for future in done)

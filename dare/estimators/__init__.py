@@ -1,0 +1,1 @@
+"""Estimators: each turns n samples into a function. Pure: keys in, arrays out."""

@@ -1,0 +1,113 @@
+"""Users' own estimators: objects in scikit-learn's style, and pairs of JAX functions."""
+
+import copy
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import numpy as np
+from jaxtyping import Array, PRNGKeyArray
+from threadpoolctl import threadpool_limits
+
+from dare.checks import InputError
+from dare.estimators.base import Estimator, Fit, JaxEstimator, Program, run
+from dare.problems.base import Data, Hints
+
+
+def fresh_copy(prototype: Any, key: PRNGKeyArray) -> Any:
+    """An unfitted copy, in which every `random_state` that was None is seeded from `key`."""
+    seed = int(jax.random.key_data(key)[0]) % 2**31
+    if not hasattr(prototype, "get_params"):
+        model = copy.deepcopy(prototype)
+        if getattr(model, "random_state", 0) is None:
+            model.random_state = seed
+        return model
+    from sklearn.base import clone
+
+    model = clone(prototype)
+    unseeded = [k for k, v in model.get_params().items() if k.endswith("random_state") and v is None]
+    return model.set_params(**dict.fromkeys(unseeded, seed)) if unseeded else model
+
+
+@dataclasses.dataclass(frozen=True)
+class ScikitModel:
+    """A fitted object, as a function from [k, dim] to [k]."""
+
+    fitted: Any
+
+    def __call__(self, x: Any) -> Any:
+        with threadpool_limits(1, "openmp"):
+            return self.fitted.predict(np.array(x, np.float64))
+
+
+def fit_copy(prototype: Any, key: PRNGKeyArray, x: Any, y: Any, **options: Any) -> Fit:
+    """Fits a fresh copy to its own copies of the data, on one thread, as fits run side by side."""
+    model = fresh_copy(prototype, key)
+    with threadpool_limits(1, "openmp"):
+        model.fit(np.array(x, np.float64), np.array(y, np.float64), **options)
+    return Fit(ScikitModel(model))
+
+
+@dataclasses.dataclass(frozen=True)
+class Scikit(Estimator):
+    """Any object with `fit(x, y)` and `predict(x)`. Wrap one yourself only to give it a name."""
+
+    model: Any
+
+    def __post_init__(self) -> None:
+        if isinstance(self.model, type):
+            raise InputError(f"{self.model.__name__} is a class; give an instance of it")
+        if not all(callable(getattr(self.model, name, None)) for name in ("fit", "predict")):
+            raise InputError(
+                f"{self.model!r} is not an estimator; give dare.MLP(), dare.Sieve(), a dare.JaxPair "
+                "or an object with fit and predict"
+            )
+
+    @property
+    def kind(self) -> str:  # type: ignore[override]
+        return type(self.model).__name__
+
+    def fit(self, key: PRNGKeyArray, data: Data, hints: Hints) -> Fit:
+        return fit_copy(self.model, key, *data)
+
+
+def as_estimator(value: Any) -> Estimator:
+    return value if isinstance(value, Estimator) else Scikit(value)
+
+
+class _PairModel(eqx.Module):
+    predict: Callable[[Any, Array], Array] = eqx.field(static=True)
+    params: Any
+
+    def __call__(self, x: Array) -> Array:
+        return run(self.predict, self.params, x)
+
+
+class _PairProgram(eqx.Module):
+    pair: "JaxPair" = eqx.field(static=True)
+
+    def __call__(self, key: PRNGKeyArray, data: Data) -> Fit:
+        return Fit(_PairModel(self.pair.predict, self.pair.train(key, *data)))
+
+
+@dataclasses.dataclass(frozen=True)
+class JaxPair(JaxEstimator):
+    """Two pure JAX functions. They are compiled for each n, and batched on an accelerator.
+
+    Attributes:
+        train: `train(key, x, y)` takes [n, dim] and [n], and returns a pytree of parameters.
+        predict: `predict(params, x)` maps [k, dim] to [k].
+    """
+
+    kind = "jax-pair"
+    train: Callable[[PRNGKeyArray, Array, Array], Any]
+    predict: Callable[[Any, Array], Array]
+
+    def __post_init__(self) -> None:
+        if not (callable(self.train) and callable(self.predict)):
+            raise InputError("JaxPair takes two functions: train(key, x, y) and predict(params, x)")
+
+    def program(self, n: int, dim: int, hints: Hints) -> Program:
+        return _PairProgram(self)

@@ -1,0 +1,119 @@
+"""Fits many data sets at once."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from dare import checks, devices
+from dare.checks import InputError
+from dare.estimators.base import Estimator, Fit, JaxEstimator, Program, run_many, take
+from dare.estimators.foreign import as_estimator
+from dare.problems.base import Data, Hints
+
+
+@dataclasses.dataclass(frozen=True)
+class Predictor:
+    """Maps [m, k, d] to [m, k]. A fit whose `status` is not `ok` predicts NaN.
+
+    `chunks` holds a fit per data set or, if they were `stacked`, a fit per chunk of them.
+    """
+
+    chunks: list[Fit]
+    stacked: bool
+    dim: int
+
+    @functools.cached_property
+    def fits(self) -> list[Fit]:
+        """The fit of each data set, with its model and diagnostics."""
+        if not self.stacked:
+            return self.chunks
+        return [take(chunk, i) for chunk in jax.device_get(self.chunks) for i in range(_rows(chunk))]
+
+    @functools.cached_property
+    def status(self) -> list[str]:
+        statuses = []
+        for chunk in self.chunks:
+            status = np.full(_rows(chunk) if self.stacked else 1, "ok", object)
+            for (name, _), raised in reversed(chunk.faults.items()):
+                status = np.where(raised, name, status)
+            statuses += status.tolist()
+        return statuses
+
+    def __call__(self, x: Float[Array, "m k d"]) -> Float[Array, "m k"]:
+        if np.ndim(x) != 3 or np.shape(x)[::2] != (len(self.status), self.dim):
+            raise InputError(f"x has shape {np.shape(x)}, not [{len(self.status)}, k, {self.dim}]")
+        x = np.asarray(x)
+        if self.stacked:
+            parts = np.split(x, np.cumsum([_rows(chunk) for chunk in self.chunks])[:-1])
+            values = np.concatenate([run_many(c.model, p) for c, p in zip(self.chunks, parts, strict=True)])
+        else:
+            values = np.stack([np.ravel(c.model(p)) for c, p in zip(self.chunks, x, strict=True)])
+        return jnp.asarray(np.where(np.array(self.status)[:, None] == "ok", values, np.nan))
+
+
+def _rows(chunk: Fit) -> int:
+    return len(jax.tree.leaves(eqx.filter(chunk, eqx.is_array))[0])
+
+
+def _shuffled(program: Program, key: PRNGKeyArray, index: Array, order: Array, data: Data) -> Fit:
+    return program(jax.random.fold_in(key, index), Data(data.x[order], data.y[order]))
+
+
+_fit_one = eqx.filter_jit(_shuffled)
+_fit_chunk = eqx.filter_jit(eqx.filter_vmap(_shuffled, in_axes=(None, None, 0, None, 0)))
+
+
+def fit_many(
+    estimator: Any,
+    key: PRNGKeyArray,
+    x: Float[Array, "m n d"],
+    y: Float[Array, "m n"],
+    *,
+    beta: float | None = None,
+) -> Predictor:
+    """Fits m data sets in parallel, on every core or accelerator. Rows may be in any order.
+
+    `beta` tells the estimator the smoothness, from which it sets its budget. The default is 1.
+
+    >>> from dare import Sieve
+    >>> x = np.linspace(0, 1, 100).reshape(1, 100, 1)
+    >>> predict = fit_many(Sieve(), jax.random.key(0), x, 3 * x[..., 0])
+    >>> round(predict(np.array([[[0.5]]])).item(), 3)
+    1.5
+    """
+    method: Estimator = as_estimator(estimator)
+    data = Data(*(a if isinstance(a, jax.Array) and devices.batching() else np.asarray(a) for a in (x, y)))
+    if data.x.ndim != 3 or data.x.shape[:2] != data.y.shape or not len(data.x):
+        raise InputError(f"x and y have shapes {data.x.shape} and {data.y.shape}, not [m, n, d] and [m, n]")
+    m, n, dim = data.x.shape
+    checks.whole("the sample size n", n, checks.MIN_SIZE, checks.MAX_SIZE)
+    checks.whole("the dimension d", dim, 1, checks.MAX_DIM)
+    if beta is not None:
+        checks.real("beta", beta, 0, above=True)
+    hints = Hints(beta, dim)
+    method.check(n, dim, hints)
+    key = key if jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key) else jax.random.wrap_key_data(key)
+    order = np.random.default_rng(np.asarray(jax.random.key_data(key))).permutation(n)
+    stacked = devices.batching() and isinstance(method, JaxEstimator)
+    size = devices.chunk_size(method.memory(n, dim, hints), m) if stacked else 1
+
+    def fit(i: int) -> tuple[int, Fit]:
+        if not isinstance(method, JaxEstimator):
+            shuffled = Data(*(np.asarray(a[i])[order] for a in data))
+            return i, method.fit(jax.random.fold_in(key, i), shuffled, hints)
+        program = method.program(n, dim, hints)
+        if not stacked:
+            return i, jax.block_until_ready(_fit_one(program, key, np.asarray(i), order, take(data, i)))
+        chunk = jax.device_put((key, take(data, slice(i, i + size))), jax.default_device.value)
+        indices = np.arange(m)[i : i + size]
+        return i, jax.block_until_ready(_fit_chunk(program, chunk[0], indices, order, chunk[1]))
+
+    threads = devices.threads(method.memory(n, dim, hints), batched=stacked)
+    done = dict(devices.as_completed(fit, range(0, m, size), threads))
+    return Predictor([done[i] for i in sorted(done)], stacked, dim)

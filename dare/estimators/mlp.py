@@ -1,0 +1,244 @@
+"""A ReLU network in which every weight is trained."""
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from dare import checks
+from dare.checks import InputError
+from dare.estimators.base import Fit, JaxEstimator
+from dare.networks import Layer, Network, fused, output
+from dare.networks.bottleneck import PILOTS, learn_projection
+from dare.networks.initialisation import he_network, spread_network
+from dare.networks.padded import first_rows, loss_over, standardise
+from dare.networks.training import CHECKPOINTS, Budget, Stepper, train
+from dare.problems.base import Data, Hints
+
+Y_SCALE = 0.5
+SEARCH_SHARE = 0.45
+PILOT_SHARE = 0.2
+BLOWN_UP = 100.0
+"""A loss this many times that of a constant counts as divergence."""
+
+
+class NetworkModel(eqx.Module):
+    """x ↦ network(x − centre), as a function from [k, dim] to [k]."""
+
+    network: Network
+    centre: Float[Array, " dim"]
+
+    @jax.jit
+    def __call__(self, x: Float[Array, "k dim"]) -> Float[Array, " k"]:
+        with jax.default_matmul_precision("highest"):
+            return output(self.network, (x - self.centre[None]).T)[0]
+
+
+class Training(eqx.Module):
+    """The program of `MLP` at one sample size."""
+
+    n: Array
+    kept: Array | None
+    budget: Budget
+    roughness: Array
+    stepper: Stepper
+    widths: tuple[int, ...] = eqx.field(static=True)
+    rank: int | None = eqx.field(static=True)
+    plain: bool = eqx.field(static=True)
+    path: str = eqx.field(static=True)
+
+    def __call__(self, key: PRNGKeyArray, data: Data) -> Fit:
+        # Accelerators round products to 8 or 11 bits by default, which rough targets resolve.
+        with jax.default_matmul_precision("highest"):
+            return self._fit(key, data)
+
+    def _fit(self, key: PRNGKeyArray, data: Data) -> Fit:
+        dim, n, kept = data.x.shape[1], self.n, self.kept
+        columns = jnp.column_stack(data).astype(float)
+        centre, spread = jnp.zeros(dim + 1), jnp.ones(dim + 1)
+        if not self.plain:
+            columns, centre, spread = standardise(columns, n)
+            columns, spread = columns.at[:, -1].multiply(Y_SCALE), spread.at[-1].divide(Y_SCALE)
+        x, y = columns[:, :-1], columns[:, -1]
+
+        projection = jnp.eye(dim)
+        if self.rank is not None and kept is not None:
+            search, finish = ((PILOT_SHARE * steps).astype(jnp.int32) + 100 for steps in self.budget[:2])
+            short = self.budget._replace(search=search, finish=finish)
+
+            def pilot(x: Array, index: Array) -> Network:
+                start = self._start(jax.random.fold_in(key, index), x, jnp.zeros(()))
+                return train(self.stepper, start, x, y, kept, n, short, finish_on=kept).network
+
+            projection = learn_projection(pilot, x, y, kept, n, self.rank)
+            x = x @ projection
+        trained = train(self.stepper, self._start(key, x, self.roughness), x, y, kept, n, self.budget)
+
+        first, *middle, last = trained.network
+        per_unit = jnp.where(spread[:-1] > 0, 1 / spread[:-1], 0)
+        first = Layer(first.weight @ projection.T * per_unit[None], first.bias)
+        last = Layer(last.weight * spread[-1], last.bias * spread[-1] + centre[-1])
+        loss = loss_over(trained.network, x, y, 0, n)
+        worst = jnp.maximum(loss, jnp.nanmax(jnp.append(trained.losses[CHECKPOINTS:], 0)))
+        blown_up = ~(worst <= BLOWN_UP * jnp.maximum(jnp.square(y).sum() / n, 1))
+        diagnostics = {"train_loss": loss * spread[-1] ** 2, "steps": trained.steps}
+        diagnostics |= {"chosen_step": trained.chosen, "width": max(self.widths), "path": self.path}
+        return Fit(
+            NetworkModel((first, *middle, last), centre[:-1]),
+            diagnostics,
+            {("diverged", "the loss blew up; lower the learning rate"): blown_up},
+            {"step": trained.times, "validation_loss": trained.losses * spread[-1] ** 2},
+        )
+
+    def _start(self, key: PRNGKeyArray, x: Array, roughness: Array) -> Network:
+        if self.plain:
+            return he_network(key, (x.shape[1], *self.widths, 1))
+        sample = first_rows(x, 512, self.n if self.kept is None else self.kept)
+        return spread_network(key, sample.T, self.widths, roughness)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class MLP(JaxEstimator):
+    """A fully connected ReLU network, trained by backpropagation on the squared loss.
+
+    By default it standardises x and y, spreads its kinks through the data, searches for the
+    stopping time on a hold-out, and finishes on all n samples with a falling learning rate.
+
+    Attributes:
+        width: Units in each hidden layer, or a width per layer. By default it grows with n, to 64.
+        depth: The number of hidden layers.
+        steps: The most optimiser steps. By default they grow with n, and up to fourfold more
+            while the hold-out loss still falls quickly.
+        batch_size: Samples per step.
+        learning_rate: The peak rate of the default optimiser, AdamW.
+        weight_decay: Its weight decay.
+        optimizer: Any optax optimiser in its place. It keeps its own schedule and gets no finish.
+        validation: The share of the n samples that is held out. With 0 the last iterate is kept.
+        bottleneck: Learn this many directions of x in short pilot runs, and ignore the others.
+            By default the dimension of the theory, if that is below d. 0 turns it off.
+        plain: He initialisation, zero biases and unscaled data, as in a textbook.
+
+    >>> MLP(width=32, optimizer=optax.adam(1e-3), steps=2000).steps_at(4096, Hints(1, 2))
+    2000
+    """
+
+    kind = "mlp"
+    width: int | Sequence[int] | None = None
+    depth: int = 3
+    steps: int | None = None
+    batch_size: int = 128
+    learning_rate: float | None = None
+    weight_decay: float = 0.0
+    optimizer: optax.GradientTransformation | None = None
+    validation: float = 0.2
+    bottleneck: int | None = None
+    plain: bool = False
+
+    def __post_init__(self) -> None:
+        if isinstance(self.width, list | tuple):
+            object.__setattr__(self, "width", tuple(self.width))
+            object.__setattr__(self, "depth", len(self.width))
+        checks.whole("depth", self.depth, 1, checks.MAX_DEPTH)
+        for width in self.widths_at(checks.MIN_SIZE, Hints(None, 1)):
+            checks.whole("width", width, 1, checks.MAX_WIDTH)
+        if self.steps is not None:
+            checks.whole("steps", self.steps, 1, checks.MAX_STEPS)
+        checks.whole("batch_size", self.batch_size, 1, 2**16)
+        if self.learning_rate is not None:
+            checks.real("learning_rate", self.learning_rate, 0, above=True)
+        checks.real("weight_decay", self.weight_decay, 0)
+        checks.real("validation", self.validation, 0, 0.5)
+        checks.flag("plain", self.plain)
+        if self.bottleneck is not None:
+            checks.whole("bottleneck", self.bottleneck, 0, checks.MAX_DIM)
+        if self.bottleneck and (self.optimizer is not None or not self.validation):
+            raise InputError("a bottleneck needs the default optimiser and a validation share above 0")
+        if self.optimizer is not None:
+            if not isinstance(self.optimizer, optax.GradientTransformation):
+                raise InputError(f"optimizer is {self.optimizer!r}; give one such as optax.adam(1e-3)")
+            if self.learning_rate is not None or self.weight_decay:
+                raise InputError("set learning_rate and weight_decay inside your optimizer")
+
+    def widths_at(self, n: int, hints: Hints) -> tuple[int, ...]:
+        """The widths of the hidden layers at sample size n."""
+        if isinstance(self.width, tuple):
+            return self.width
+        return (64 if self.width is None else self.width,) * self.depth  # type: ignore[return-value]
+
+    def steps_at(self, n: int, hints: Hints) -> int:
+        """The budget at sample size n: some epochs, and more for each parameter that n supports."""
+        fine = max(1, hints.resolution(n) / 32) ** 0.5
+        search = 250 + n / 16 + 1.2 * math.sqrt(n * hints.freedom(n)) * fine
+        return self.steps or min(round(search / SEARCH_SHARE), checks.MAX_STEPS)
+
+    def capacity(self, n: int) -> int:
+        return next(rows for rows in (2**16, 2**18, 2**20, checks.MAX_SIZE) if n <= rows)
+
+    def _rank(self, dim: int, hints: Hints) -> int | None:
+        automatic = self.optimizer is None and self.validation and not self.plain
+        rank = (hints.dim if automatic else 0) if self.bottleneck is None else self.bottleneck
+        return rank if 0 < rank < dim else None
+
+    def program(self, n: int, dim: int, hints: Hints) -> Training:
+        widths, steps = self.widths_at(n, hints), self.steps_at(n, hints)
+        search = round(SEARCH_SHARE * steps) if self.optimizer is None else steps
+        extends = self.steps is None and self.optimizer is None
+        budget = search, steps - search, self.learning_rate or 6e-4, CHECKPOINTS * (1 + extends)
+        kept = n - max(1, round(self.validation * n)) if self.validation else None
+        roughness = np.clip(0.2 * math.log2(hints.resolution(n) / 7), 0, 0.8)
+        stepper, path = self._stepper(dim, widths, steps * (4 if extends else 1))
+        numbers = jax.tree.map(_scalar, (n, kept, Budget(*budget), roughness))  # type: ignore[arg-type]
+        return Training(*numbers, stepper, widths, self._rank(dim, hints), self.plain, path)
+
+    def _stepper(self, dim: int, widths: tuple[int, ...], steps: int) -> tuple[Stepper, str]:
+        """The fused kernel where it may be used, else XLA, and the name of the path."""
+        adam = fused.Adam(b2=0.99, weight_decay=float(self.weight_decay))
+        portable = Stepper(adam, self.optimizer, batch_size=self.batch_size)
+        device = jax.default_device.value or jax.local_devices()[0]
+        if getattr(device, "platform", device) != "gpu":
+            return portable, "xla"
+        reason = fused.unavailable(device, dim, widths, self.batch_size)
+        if reason or jax.enable_x64.value:
+            return portable, f"xla, because {reason or 'the kernel has no float64'}"
+        if self.optimizer is None:
+            horizon = 2 ** max(18, (steps + 256).bit_length())
+            return dataclasses.replace(portable, horizon=horizon), "fused"
+        if found := _recognise(self.optimizer, (dim, *widths, 1), steps):
+            return dataclasses.replace(portable, adam=found[0], rates=found[1], horizon=steps), "fused"
+        return portable, "xla, because the kernel runs only Adam and AdamW"
+
+    def cost(self, n: int, dim: int, hints: Hints) -> float:
+        weights = sum(a * b for a, b in itertools.pairwise((dim, *self.widths_at(n, hints))))
+        runs = 1 + PILOTS * PILOT_SHARE * bool(self._rank(dim, hints))
+        return 0.02 + runs * self.steps_at(n, hints) * (1e-5 + 9e-11 * self.batch_size * weights)
+
+    def memory(self, n: int, dim: int, hints: Hints) -> float:
+        widths = self.widths_at(n, hints)
+        network = sum(widths) * (40 * max(widths) + 16 * max(self.batch_size, 512))
+        return self.capacity(n) * (24.0 * (dim + 1) + 64) + network
+
+    def doubled(self, n: int, hints: Hints) -> dict[str, Self]:
+        widths = tuple(min(2 * width, checks.MAX_WIDTH) for width in self.widths_at(n, hints))
+        steps = min(2 * self.steps_at(n, hints), checks.MAX_STEPS)
+        return {
+            "steps": dataclasses.replace(self, steps=steps),
+            "width": dataclasses.replace(self, width=widths),
+        }
+
+
+def _scalar(value: float) -> np.ndarray:
+    return np.asarray(value, np.float32 if isinstance(value, float) else np.int32)
+
+
+@functools.lru_cache(maxsize=32)
+def _recognise(optimizer: Any, sizes: tuple[int, ...], steps: int) -> Any:
+    return fused.recognise(optimizer, he_network(jax.random.key(0), sizes), steps)

@@ -1,0 +1,1 @@
+"""Targets, feature maps, designs and noise. Pure: keys in, arrays out."""

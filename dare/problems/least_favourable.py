@@ -1,0 +1,98 @@
+"""Theorem 1 as a number: the family of bumps that is hardest at each n, and its Bayes risk."""
+
+import dataclasses
+import functools
+
+import numpy as np
+from jaxtyping import PRNGKeyArray
+
+from dare.checks import InputError
+from dare.problems.base import Hints
+from dare.problems.holder import check_smoothness
+from dare.problems.regression import RegressionProblem
+from dare.problems.series import Ladder, Series
+
+
+def sign_error(energy: np.ndarray) -> np.ndarray:
+    """The least mean squared error for a random sign ε from √energy · ε + N(0, 1)."""
+    z = np.linspace(-10, 10, 801)
+    weights = np.exp(-(z**2) / 2)
+    return (1 - np.tanh(energy[:, None] + np.outer(np.sqrt(energy), z))) @ weights / weights.sum()
+
+
+@functools.cache
+def _as_exponentials() -> tuple[np.ndarray, np.ndarray]:
+    """Rates and weights with sign_error(ρ) = Σ weight · exp(−rate · ρ), to about 1e-6."""
+    energy, rates = np.linspace(0, 8, 400) ** 2, np.geomspace(0.5, 40, 14)
+    return rates, np.linalg.lstsq(np.exp(-np.outer(energy, rates)), sign_error(energy))[0]
+
+
+@dataclasses.dataclass(frozen=True)
+class LeastFavourable(RegressionProblem):
+    """A bump with a random sign in each of m^d cells, as high as C^β(K) allows.
+
+    At each n, m maximises the Bayes risk. No estimator's mean risk is below `floor(n)`, so no
+    estimator's worst case over C^β(K) is either. With a small K, m stays at 1 or 2 and the floor
+    moves in visible steps; the default K lets it follow the rate.
+
+    Attributes:
+        beta: The smoothness β.
+        dim: The dimension d.
+        radius: The radius K. By default, that of a bump of unit mean square on the whole cube.
+    """
+
+    kind = "least-favourable"
+    nested = False
+    beta: float = 1.0
+    dim: int = 2
+    radius: float | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_smoothness(self.beta, self.dim, self.radius)
+        if self.design != "uniform" or self.errors != "gaussian" or not self.noise:
+            raise InputError("the floor needs a uniform design and Gaussian noise above zero")
+
+    @property
+    def hints(self) -> Hints:
+        return Hints(self.beta, self.dim)
+
+    def _ladder(self, cells: int) -> Ladder:
+        unit = Ladder.of(self.beta, self.dim, np.ones(1), np.ones(1), None)
+        return Ladder.of(self.beta, self.dim, np.full(1, float(cells)), np.ones(1), self.radius or unit.norm)
+
+    @functools.lru_cache(maxsize=256)  # noqa: B019
+    def ladder(self, n: int) -> Ladder:
+        """The family at sample size n: the m at which the signs are just too weak to detect."""
+        ratio = n * self._ladder(1).heights[0] ** 2 / self.noise**2
+        guess = ratio ** (1 / (2 * self.beta + self.dim))
+        cells = np.unique(np.geomspace(guess / 3, guess * 3, 60).clip(1, 2**16).round())
+        ladders = [self._ladder(m) for m in cells]
+        squares = np.array([ladder.heights[0] ** 2 for ladder in ladders])
+        risks = squares * sign_error(n * squares / cells**self.dim / self.noise**2)
+        return ladders[np.argmax(risks)]
+
+    def target(self, key: PRNGKeyArray, n: int = 1024) -> Series:
+        """A target of the family at sample size n."""
+        return self.ladder(n).draw(key, jitter=False)
+
+    def target_at(self, key: PRNGKeyArray, n: int) -> Series:
+        return self.target(key, n)
+
+    def floor(self, n: int) -> float:
+        """The Bayes risk h² · E sign_error(ρ), where ρ = h² Σᵢ ψ(Xᵢ)²/σ² over one cell's samples.
+
+        The cells decouple. With sign_error as a sum of exponentials, the expectation over the
+        design factorises over the n samples, and leaves one integral over a cell.
+        """
+        from scipy.stats import qmc
+
+        ladder = self.ladder(n)
+        square, share = ladder.heights[0] ** 2, ladder.scales[0] ** -self.dim
+        points = qmc.Sobol(self.dim, seed=0).random_base2(16)
+        energies = np.prod(ladder.bump.profile(points) ** 2, axis=1)
+        energies *= square / self.noise**2 / energies.mean()
+        rates, weights = _as_exponentials()
+        lost = np.expm1(-np.outer(rates, energies)).mean(axis=1)
+        risk = square * weights @ np.exp(n * np.log1p(share * lost))
+        return float(risk)

@@ -1,0 +1,155 @@
+"""Regression problems: Y = h(X) + σ ε with X in [0,1]^d."""
+
+import dataclasses
+from abc import abstractmethod
+from collections.abc import Callable
+from typing import Any, get_args
+
+import jax
+import numpy as np
+from jaxtyping import PRNGKeyArray
+
+from dare import checks
+from dare.checks import InputError
+from dare.problems.base import (
+    TEST_POINTS,
+    Data,
+    Draw,
+    Hints,
+    Keys,
+    Problem,
+    in_blocks,
+    minimax_exponent,
+    squared_error,
+)
+from dare.problems.designs import Design, Errors, draw_errors, draw_inputs
+
+Function = Callable[[Any], Any]
+
+
+def evaluate(function: Function, x: Any) -> np.ndarray:
+    """The values of a true function, which must be finite and one to a row."""
+    values = np.asarray(function(x))
+    if values.shape != (len(x),):
+        raise InputError(
+            f"the function returned shape {values.shape} for inputs of shape {x.shape}; "
+            f"it must return ({len(x)},)"
+        )
+    if not np.isfinite(values).all():
+        point = np.asarray(x)[~np.isfinite(values)][0]
+        raise InputError(f"the function is not finite at x = {point}")
+    return values
+
+
+@dataclasses.dataclass(frozen=True)
+class RegressionDraw(Draw):
+    """`test` holds fresh points with the noiseless target."""
+
+    target: Function
+    samples: Data
+    test: Data
+
+    def observe(self, n: int, estimator: Any) -> Data:
+        return Data(self.samples.x[:n], self.samples.y[:n])
+
+    def score(self, n: int, model: Any) -> dict[str, float]:
+        return {"risk": squared_error(model, *self.test)}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RegressionProblem(Problem):
+    """The settings that all regression problems share.
+
+    Attributes:
+        noise: The noise level σ.
+        design: `uniform`, `tilted` or `manifold`.
+        manifold_dim: The dimension of the `manifold` design, which then sets the rate.
+        errors: `gaussian`, `student-t` or `heteroscedastic`.
+        fixed_target: A seed for one target that all replicates share. By default each draws its own.
+    """
+
+    noise: float = 1.0
+    design: Design = "uniform"
+    manifold_dim: int | None = None
+    errors: Errors = "gaussian"
+    fixed_target: int | None = None
+
+    def __post_init__(self) -> None:
+        checks.whole("dim", self.inputs, 1, checks.MAX_DIM)
+        checks.real("noise", self.noise, 0)
+        checks.one_of("design", self.design, get_args(Design))
+        checks.one_of("kind of errors", self.errors, get_args(Errors))
+        if (self.design == "manifold") != (self.manifold_dim is not None):
+            raise InputError("design='manifold' and manifold_dim go together; give both or neither")
+        if self.manifold_dim is not None:
+            checks.whole("manifold_dim", self.manifold_dim, 1, self.inputs)
+        if self.fixed_target is not None:
+            checks.whole("fixed_target", self.fixed_target, 0, 2**32 - 1)
+
+    @property
+    def free_dim(self) -> int:
+        """The dimension of the design's support."""
+        return self.manifold_dim or self.inputs
+
+    @property
+    def ambient_theory(self) -> float | None:
+        beta, dim = self.hints
+        return None if beta is None or dim == self.inputs else minimax_exponent(beta, self.inputs)
+
+    @abstractmethod
+    def target(self, key: PRNGKeyArray) -> Function:
+        """A true function from [n, dim] to [n]."""
+
+    def target_at(self, key: PRNGKeyArray, n: int) -> Function:
+        """The true function at sample size n, for problems that are not `nested`."""
+        return self.target(key)
+
+    def draw(self, keys: Keys, n: int) -> RegressionDraw:
+        owner = keys if self.fixed_target is None else Keys(self.fixed_target, 0)
+        target = self.target_at(owner("target"), n)
+
+        def block(key: PRNGKeyArray, noise: float) -> Data:
+            for_inputs, for_errors = jax.random.split(key)
+            x = draw_inputs(for_inputs, self.design, self.inputs, self.free_dim)
+            errors = np.asarray(draw_errors(for_errors, self.errors, x))
+            return Data(x, evaluate(target, x) + float(noise) * errors)
+
+        samples = in_blocks(lambda key: block(key, self.noise), keys("samples"), n)
+        test = in_blocks(lambda key: block(key, 0), keys("test"), TEST_POINTS)
+        return RegressionDraw(target, samples, test)
+
+
+@dataclasses.dataclass(frozen=True)
+class Regression(RegressionProblem):
+    """Your own function, written with `jax.numpy` or NumPy.
+
+    Attributes:
+        f: Maps [n, dim] to [n].
+        dim: The dimension d.
+        beta: The smoothness that you claim for `f`. It gives the sweep a theory.
+
+    >>> Regression(lambda x: abs(x[:, 0] - 0.5), dim=2, beta=1).theory
+    -0.5
+    """
+
+    kind = "regression"
+    f: Function
+    dim: int = 1
+    beta: float | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not callable(self.f):
+            raise InputError(f"f is {self.f!r}; give a function from [n, dim] to [n]")
+        if self.beta is not None:
+            checks.real("beta", self.beta, 0, above=True)
+
+    @property
+    def hints(self) -> Hints:
+        return Hints(self.beta, self.free_dim)
+
+    def target(self, key: PRNGKeyArray) -> Function:
+        return self.f
+
+    def check(self, keys: Keys) -> None:
+        self.draw(keys, 1)

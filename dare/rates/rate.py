@@ -1,0 +1,256 @@
+"""From a table of risks to a rate and a verdict."""
+
+import dataclasses
+import functools
+import math
+from typing import Any, Literal
+
+import numpy as np
+import pandas as pd
+
+from dare import checks
+from dare.checks import InputError
+from dare.rates.risks import Window, risks_of
+from dare.rates.shapes import MIN_SIZES, Shapes, fit_shapes
+from dare.rates.slope import Curve, slope_weights
+
+Verdict = Literal["matches", "faster", "slower", "inconclusive"]
+MARGIN = 0.05
+FEW_REPLICATES = 8
+BESIDE = "reference", "floor"
+
+
+@dataclasses.dataclass(frozen=True)
+class Rate:
+    """The slope of log mean risk against log n, and what it says about the theory.
+
+    Attributes:
+        slope: By least squares over all sizes in the window.
+        interval: Its 95% interval, by a jackknife over replicates.
+        theory: The predicted slope, if there is one.
+        margin: How near to theory counts as matching.
+        failed: The fits in the window whose status is not `ok`. They are left out of the slope.
+        reference: The finite-n reference risk at each size, where the problem has one.
+        floor: A proven lower bound on the risk at each size, where the problem has one.
+        ambient_theory: The slope −2β/(2β+d), where the theory's dimension is less than d.
+    """
+
+    curve: Curve = dataclasses.field(repr=False)
+    slope: float
+    interval: tuple[float, float]
+    theory: float | None
+    margin: float = MARGIN
+    failed: int = 0
+    reference: list[float] | None = None
+    floor: list[float] | None = None
+    ambient_theory: float | None = None
+
+    @property
+    def sizes(self) -> list[int]:
+        return self.curve.sizes.tolist()
+
+    @property
+    def mean_risk(self) -> list[float]:
+        return self.curve.mean.tolist()
+
+    @property
+    def local_slopes(self) -> list[float]:
+        """The slope between each size and the next."""
+        return self.curve.local_slopes().tolist()
+
+    @property
+    def multiples(self) -> list[float] | None:
+        """The mean risk at each size as a multiple of the reference."""
+        return None if self.reference is None else (self.curve.mean / self.reference).tolist()
+
+    @property
+    def reference_slope(self) -> float | None:
+        if self.reference is None:
+            return None
+        return float(slope_weights(self.curve.sizes) @ np.log(self.reference))
+
+    @property
+    def verdict(self) -> Verdict:
+        """`matches` if the interval lies within the margin of theory, `faster` or `slower` if it
+        lies wholly beyond it, and `inconclusive` otherwise or if any fit failed."""
+        if self.theory is None or self.failed:
+            return "inconclusive"
+        low, high = (end - self.theory for end in self.interval)
+        if -self.margin <= low and high <= self.margin:
+            return "matches"
+        return "faster" if high < -self.margin else "slower" if low > self.margin else "inconclusive"
+
+    @functools.cached_property
+    def shapes(self) -> Shapes | None:
+        """Fits with a floor and with a logarithmic factor. They need five sizes."""
+        return fit_shapes(self.curve) if len(self.sizes) >= MIN_SIZES else None
+
+    @property
+    def bends(self) -> bool:
+        """Whether the slope differs between the halves, surely and by more than the margin."""
+        if len(self.sizes) < 4:
+            return False
+        bend = self.curve.bend()
+        low, high = bend.interval()
+        return bool(abs(bend.value) > self.margin and (low > 0 or high < 0))
+
+    @property
+    def explained_by_reference(self) -> bool:
+        """Whether the slope misses theory only as the best linear predictor's does."""
+        reference = self.reference_slope
+        if reference is None or self.theory is None:
+            return False
+        return abs(self.slope - reference) <= min(self.margin, abs(self.slope - self.theory))
+
+    @property
+    def cause(self) -> str | None:
+        """For a `slower` verdict, the likely cause as far as the curve alone can tell."""
+        if self.verdict != "slower":
+            return None
+        if self.explained_by_reference:
+            return "n too small"
+        return "a floor" if self.stalls else "optimisation or capacity"
+
+    @property
+    def stalls(self) -> bool:
+        """Whether the curve levels off: it has a floor of some weight, or its end is nearly flat."""
+        if np.mean(self.local_slopes[-2:]) > (self.theory or -0.4) / 4:
+            return True
+        return self.shapes is not None and self.shapes.floor_interval[0] > self.mean_risk[-1] / 4
+
+    @property
+    def notes(self) -> list[str]:
+        """What a reader must know beside the verdict, in sentences."""
+        notes = [self._on_failures(), self._on_verdict(), self._on_interval(), self._on_bend()]
+        return [note for note in notes if note]
+
+    def _on_failures(self) -> str | None:
+        if not self.failed:
+            return None
+        return (
+            f"{self.failed} of {self.failed + self.curve.counts.sum()} fits failed. The slope rests "
+            "on the survivors, so there is no verdict; see the columns status and reason."
+        )
+
+    def _on_verdict(self) -> str | None:
+        if self.theory is None:
+            return "There is no theory to compare with; a verdict needs β and d."
+        if self.failed or self.verdict == "matches":
+            return None
+        finite = ""
+        if self.explained_by_reference:
+            finite = (
+                f" The reference's slope over these sizes is {self.reference_slope:.3f}: "
+                "n is too small for the asymptotic rate to show exactly."
+            )
+        if self.verdict == "slower":
+            probe = " A diagnosis tests whether more steps or more width would help."
+            return f"Likely cause, from the curve alone: {self.cause}.{finite or probe}"
+        if self.verdict == "faster":
+            return finite.strip() or (
+                "The theory bounds the worst case. This target may be smoother than declared, "
+                "or the estimator may be poor at small n."
+            )
+        return self._remedy(abs(self.slope - self.theory)) + finite
+
+    def _remedy(self, distance: float) -> str:
+        replicates, half = len(self.curve.without), (self.interval[1] - self.interval[0]) / 2
+        if not replicates or not math.isfinite(half):
+            return "To settle it, give several replicates at every size, or a wider range of n."
+        needed = replicates * (half / max(abs(distance - self.margin), 1e-9)) ** 2
+        if needed > 1000:
+            return "The slope lies at the edge of the margin: only a wider range of n can settle it."
+        return (
+            f"To settle it, use about {max(math.ceil(needed), replicates + 1)} replicates in place "
+            f"of {replicates}, or a wider range of n."
+        )
+
+    def _on_interval(self) -> str | None:
+        if math.isnan(self.interval[0]):
+            return "There is no interval: it needs replicates, or at least three sizes."
+        if not len(self.curve.without):
+            return (
+                "Not every size has replicates, so the interval rests on the scatter about the "
+                "line. It is too narrow if the sizes share a target or samples."
+            )
+        if (fewest := self.curve.counts.min()) < FEW_REPLICATES:
+            return f"With only {fewest} replicates the interval is itself uncertain."
+        return None
+
+    def _on_bend(self) -> str | None:
+        if not self.bends:
+            return None
+        change = float(self.curve.bend().value)
+        return (
+            f"The curve bends: it is {abs(change):.2f} {'flatter' if change > 0 else 'steeper'} "
+            "over the upper half of the sizes than over the lower, so one slope is only an average."
+        )
+
+    def __str__(self) -> str:
+        theory = "no theory" if self.theory is None else f"theory {self.theory:.3f}"
+        low, high = self.interval
+        head = f"slope {self.slope:.3f} [{low:.3f}, {high:.3f}], {theory}: {self.verdict}"
+        return "\n".join([head, *self.notes])
+
+
+def fit_rate(
+    table: Any,
+    theory: float | None = None,
+    *,
+    window: Window | None = None,
+    margin: float = MARGIN,
+    column: str = "risk",
+) -> Rate:
+    """Fits log mean risk = a + slope · log n, and compares the slope with `theory`.
+
+    Args:
+        table: One curve, with the columns `n` and `risk`, and if known `replicate`, `status` and
+            `reference`. Without `replicate`, the k-th rows of each n are taken to be one replicate.
+        theory: The predicted slope, such as −2β/(2β+d).
+        window: The smallest and the largest n to use. By default, all.
+        margin: How near to theory the whole interval must lie to match it.
+        column: The column to fit in place of `risk`.
+
+    >>> rate = fit_rate({"n": [100, 400, 1600], "risk": [0.1, 0.05, 0.025]}, theory=-0.5)
+    >>> round(rate.slope, 3), rate.verdict
+    (-0.5, 'matches')
+    """
+    checks.real("margin", margin, 0, above=True)
+    if theory is not None:
+        checks.real("theory (a slope, so not positive)", theory, -math.inf, 0)
+    table = pd.DataFrame(table)
+    risks, failed = risks_of(table, column, window)
+    curve = Curve.of(risks)
+    slope = curve.slope()
+    low, high = slope.interval()
+
+    def beside(name: str) -> list[float] | None:
+        if column != "risk" or name not in table or not pd.api.types.is_numeric_dtype(table[name]):
+            return None
+        values = table.groupby("n")[name].mean()[curve.sizes]
+        return values.tolist() if (values > 0).all() else None
+
+    interval = float(low), float(high)
+    return Rate(curve, float(slope.value), interval, theory, margin, failed, *map(beside, BESIDE))
+
+
+@dataclasses.dataclass(frozen=True)
+class Comparison:
+    """The first curve's slope minus the second's, with a 95% interval from paired replicates."""
+
+    difference: float
+    interval: tuple[float, float]
+
+
+def compare_rates(first: Any, second: Any, *, window: Window | None = None) -> Comparison:
+    """Compares the slopes of two tables in which equal replicates saw the same data."""
+    (a, failed_a), (b, failed_b) = (risks_of(table, window=window) for table in (first, second))
+    if failed_a + failed_b:
+        raise InputError(f"{failed_a + failed_b} fits failed, so the replicates cannot be paired")
+    if not a.isna().equals(b.isna()):
+        raise InputError("a paired comparison needs the same sizes and replicates in both curves")
+    weights = slope_weights(a.columns.to_numpy())
+    both = Curve.of(pd.concat([a, b], axis=1))
+    estimate = both.jackknife(lambda mean: np.log(mean) @ np.concatenate([weights, -weights]))
+    low, high = estimate.interval()
+    return Comparison(float(estimate.value), (float(low), float(high)))

@@ -1,0 +1,45 @@
+"""A methods paragraph, generated from a run's settings."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import pandas as pd
+
+from dare.rates.rate import MARGIN
+
+
+def _listing(name: str, description: Mapping[str, Any]) -> str:
+    settings = [
+        f"{key} = {value}"
+        for key, value in description.items()
+        if key not in ("class", "hash", "name")
+        and isinstance(value, int | float | str)
+        and value is not False
+    ]
+    return f"{name} ({', '.join(settings)})" if settings else name
+
+
+def methods_paragraph(
+    settings: Mapping[str, Any], machines: Sequence[Mapping[str, Any]], table: pd.DataFrame
+) -> str:
+    """What was run, on what, and how slopes and intervals were made, as plain text."""
+    problems = "; ".join(
+        _listing(name.partition("(")[0], problem["settings"])
+        for name, problem in settings["problems"].items()
+    )
+    estimators = "; ".join(_listing(*each) for each in settings["estimators"].items())
+    sizes, failed = settings["sizes"], int((table["status"] != "ok").sum())
+    hardware = " and ".join(
+        sorted({f"{each['device']} with JAX {each['versions']['jax']}" for each in machines})
+    )
+    return (
+        f"We simulated {problems} with dare {settings['dare']} (seed {settings['seed']}) on "
+        f"{hardware or 'no machine yet'}. The estimators were {estimators}; other settings took "
+        f"their defaults. Each was fitted at {len(sizes)} sample sizes from {sizes[0]} to "
+        f"{sizes[-1]} in {settings['replicates']} independent replicates, and within a replicate "
+        f"all saw the same data. Of the {len(table)} fits that were run, {failed} failed. Risk is "
+        "the mean squared error against the noiseless target on fresh points. Slopes are "
+        "least-squares fits of log mean risk on log n, with 95% intervals from a jackknife over "
+        "replicates and Student's t. A slope matches the theory if its whole interval lies within "
+        f"{MARGIN} of it."
+    )

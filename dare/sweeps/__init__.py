@@ -1,0 +1,1 @@
+"""Plans the fits, runs them and stores them."""

@@ -1,0 +1,195 @@
+"""What an experiment is, and how its fits are grouped into tasks."""
+
+import collections
+import dataclasses
+import itertools
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any, NamedTuple
+
+from dare import checks, devices
+from dare.checks import InputError
+from dare.estimators.base import Estimator, JaxEstimator
+from dare.estimators.foreign import as_estimator
+from dare.problems.base import Keys, Problem
+
+SIZES = tuple(2**k for k in range(8, 15))
+REPLICATES = 16
+MAX_MEMORY = 2**34
+"""The most bytes that one fit may need."""
+
+
+class Cell(NamedTuple):
+    """What identifies a row of the table."""
+
+    problem: str
+    estimator: str
+    n: int
+    replicate: int
+
+
+class Task(NamedTuple):
+    """Fits that run together: one estimator on one problem."""
+
+    problem: Problem
+    estimator: Estimator
+    seed: int
+    cells: list[Cell]
+
+    @property
+    def cost(self) -> float:
+        dim, hints = self.problem.inputs, self.problem.hints
+        return sum(self.estimator.cost(cell.n, dim, hints) for cell in self.cells)
+
+
+@dataclasses.dataclass(frozen=True)
+class Experiment:
+    """Every estimator on every problem, at every size, in every replicate."""
+
+    problems: dict[str, Problem]
+    estimators: dict[str, Estimator]
+    sizes: tuple[int, ...]
+    replicates: int
+    seed: int
+
+    @staticmethod
+    def of(problem: Any, estimator: Any, sizes: Iterable[int], replicates: int, seed: int) -> "Experiment":
+        """Names the parts and checks them all, so that bad input is refused before any work."""
+        problems, estimators = _listed("problem", problem), _listed("estimator", estimator)
+        for each in problems:
+            if not isinstance(each, Problem):
+                raise InputError(f"{each!r} is not a problem; wrap a function in dare.Regression")
+        if not isinstance(sizes, Iterable):
+            raise InputError(f"sizes is {sizes!r}; give a list of sample sizes")
+        sizes = _listed("size", list(itertools.islice(sizes, checks.MAX_FITS + 1)))
+        for n in sizes:
+            checks.whole("the sample size n", n, checks.MIN_SIZE, checks.MAX_SIZE)
+        checks.whole("replicates", replicates, 1, checks.MAX_REPLICATES)
+        checks.whole("seed", seed, 0, 2**32 - 1)
+        check_grid(len(problems) * len(estimators) * len(set(sizes)) * replicates)
+        estimators = [as_estimator(each) for each in estimators]
+        experiment = Experiment(
+            _problem_names(problems),
+            _estimator_names(estimators),
+            tuple(sorted(set(map(int, sizes)))),
+            int(replicates),
+            int(seed),
+        )
+        experiment._check_pairs()
+        return experiment
+
+    def _check_pairs(self) -> None:
+        for problem in self.problems.values():
+            problem.check(Keys(self.seed, 0))
+            for name, estimator in self.estimators.items():
+                if estimator.setting != problem.setting:
+                    raise InputError(
+                        f"{name} is for {estimator.setting}, but {problem.kind} is a problem of "
+                        f"{problem.setting}"
+                    )
+                for n in {self.sizes[0], self.sizes[-1]}:
+                    estimator.check(n, problem.inputs, problem.hints)
+                    if (need := estimator.memory(n, problem.inputs, problem.hints)) > MAX_MEMORY:
+                        raise InputError(
+                            f"one fit of {name} at n = {n:,} needs about {need / 2**30:.0f} GB, past "
+                            f"the limit of {MAX_MEMORY // 2**30} GB; lower n, dim or the width"
+                        )
+
+    def cells(self, shard: tuple[int, int] = (1, 1)) -> list[Cell]:
+        """The rows of shard i of k, in the table's order. A shard holds whole replicates."""
+        index, count = shard
+        checks.whole("the number of shards", count, 1)
+        checks.whole("the shard", index, 1, count)
+        curves = enumerate(itertools.product(self.problems, self.estimators))
+        return [
+            Cell(problem, estimator, n, replicate)
+            for curve, (problem, estimator) in curves
+            for n in self.sizes
+            for replicate in range(self.replicates)
+            if (curve * self.replicates + replicate) % count == index - 1
+        ]
+
+    def tasks(self, cells: Collection[Cell]) -> list[Task]:
+        """Groups `cells`. Early replicates come first, so that a stopped run holds whole curves."""
+        groups = collections.defaultdict(list)
+        for cell in cells:
+            problem, estimator = self.problems[cell.problem], self.estimators[cell.estimator]
+            if devices.batching() and isinstance(estimator, JaxEstimator):
+                shared: Any = estimator.capacity(cell.n)
+            else:
+                shared = cell.replicate if estimator.shares_sizes and problem.nested else cell
+            groups[cell.problem, cell.estimator, shared].append(cell)
+        tasks = []
+        for (problem_name, estimator_name, _), group in groups.items():
+            problem, estimator = self.problems[problem_name], self.estimators[estimator_name]
+            size = len(group)
+            if isinstance(estimator, JaxEstimator):
+                need = estimator.memory(group[-1].n, problem.inputs, problem.hints)
+                size = devices.chunk_size(need, len(group))
+            for start in range(0, len(group), size):
+                tasks.append(Task(problem, estimator, self.seed, group[start : start + size]))
+        return sorted(tasks, key=lambda task: (task.cells[0].replicate, -task.cost))
+
+    def memory(self) -> float:
+        """A rough guess of the bytes that the largest fit needs."""
+        return max(
+            estimator.memory(self.sizes[-1], problem.inputs, problem.hints)
+            for problem in self.problems.values()
+            for estimator in self.estimators.values()
+        )
+
+
+def check_grid(fits: int) -> None:
+    """Refuses a grid that is too large."""
+    if fits > checks.MAX_FITS:
+        raise InputError(
+            f"the grid has {fits:,} fits, past the limit of {checks.MAX_FITS:,}; "
+            "lower the replicates, or the number of sizes, problems or estimators"
+        )
+
+
+def _listed(what: str, value: Any) -> list[Any]:
+    values = list(value) if isinstance(value, list | tuple) else [value]
+    if not values:
+        raise InputError(f"give at least one {what}")
+    return values
+
+
+def _label(part: Any, always: Collection[str] = ()) -> str:
+    """The kind, with the settings that differ from their defaults."""
+    settings = []
+    for field in sorted(dataclasses.fields(part), key=lambda field: field.name not in always):
+        value = getattr(part, field.name)
+        if value is None or (field.name not in always and value == field.default):
+            continue
+        if isinstance(value, tuple) and all(isinstance(item, int | float) for item in value):
+            value = "/".join(f"{item:.12g}" for item in value)
+        if isinstance(value, float):
+            value = f"{value:.12g}"
+        if isinstance(value, int | str):
+            settings.append(f"{field.name}={value}")
+    return f"{part.kind}({', '.join(settings)})" if settings else part.kind
+
+
+def _numbered(names: Sequence[str], parts: Sequence[Any]) -> dict[str, Any]:
+    seen: collections.Counter[str] = collections.Counter()
+    named = {}
+    for name, part in zip(names, parts, strict=True):
+        seen[name] += 1
+        named[name if seen[name] == 1 else f"{name} #{seen[name]}"] = part
+    return named
+
+
+def _problem_names(problems: Sequence[Problem]) -> dict[str, Problem]:
+    return _numbered([_label(problem, ("beta", "dim")) for problem in problems], problems)
+
+
+def _estimator_names(estimators: Sequence[Estimator]) -> dict[str, Estimator]:
+    """An estimator's own name, else its kind, with its settings if another is of that kind."""
+    for name, count in collections.Counter(each.name for each in estimators if each.name).items():
+        if count > 1:
+            raise InputError(f"{count} estimators are named {name!r}; give each its own name")
+    kinds = collections.Counter(each.kind for each in estimators if not each.name)
+    names = [
+        each.name or (each.kind if kinds[each.kind] == 1 else _label(each)) for each in estimators
+    ]
+    return _numbered(names, estimators)

@@ -1,0 +1,108 @@
+"""A run's folder. It needs neither JAX nor the code of the estimators.
+
+    run.json         the format version and the resolved experiment
+    journal/*.jsonl  a file per writer: a line about the machine, then a line per finished task
+    risks.csv        the journal as one table
+
+A journal is only appended to, and a line counts once its newline is written. The other files
+are replaced atomically. So a kill or a full disk at any moment leaves a readable run.
+"""
+
+import contextlib
+import json
+import os
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from dare.checks import InputError
+
+FORMAT = 1
+Row = dict[str, Any]
+Settings = dict[str, Any]
+
+
+def lock(folder: Path) -> FileLock:
+    """Held while `run.json` or a file that is derived from the journal is replaced."""
+    return FileLock(folder / ".lock")
+
+
+def replace(path: Path, content: str | bytes) -> None:
+    """Writes a file so that readers see the old one or the new one, whole."""
+    temporary = path.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        with temporary.open("wb") as file:
+            file.write(content.encode() if isinstance(content, str) else content)
+            file.flush()
+            os.fsync(file.fileno())
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def read_settings(folder: Path) -> Settings:
+    """The contents of `run.json`."""
+    try:
+        settings = json.loads((folder / "run.json").read_bytes())
+        version = settings["format"]
+    except (FileNotFoundError, NotADirectoryError):
+        raise InputError(f"{folder} is not a run: it has no run.json") from None
+    except (ValueError, KeyError, TypeError):
+        raise InputError(f"{folder / 'run.json'} is damaged, or was not written by dare") from None
+    if version != FORMAT:
+        raise InputError(f"{folder} has format {version}, but this dare reads {FORMAT}; upgrade dare")
+    return settings
+
+
+def update_settings(folder: Path, update: Callable[[Settings | None], Settings]) -> Settings:
+    """Creates a run, or changes its settings, while no other writer can."""
+    if folder.is_file():
+        raise InputError(f"{folder} is a file; give a folder for the run")
+    folder.mkdir(parents=True, exist_ok=True)
+    names = [path.name for path in folder.iterdir() if not path.name.startswith(".")]
+    if names and not (folder / "run.json").exists():
+        raise InputError(f"{folder} holds other files and no run; give a new or an empty folder")
+    with lock(folder):
+        stored = read_settings(folder) if (folder / "run.json").exists() else None
+        settings = {"format": FORMAT, **update(stored)}
+        if settings != stored:
+            replace(folder / "run.json", json.dumps(settings, indent=1) + "\n")
+    return settings
+
+
+def read_journal(folder: Path) -> tuple[list[dict[str, Any]], list[Row]]:
+    """The machine of every writer, and every row, oldest first. Two writers may repeat a row."""
+    machines, rows = [], []
+    for path in sorted(folder.glob("journal/*.jsonl")):
+        for number, line in enumerate(path.read_bytes().split(b"\n")[:-1], 1):
+            try:
+                entry = json.loads(line)
+            except ValueError:
+                raise InputError(
+                    f"line {number} of {path} is damaged; delete that line to compute it again"
+                ) from None
+            if number == 1:
+                machines.append(entry)
+            else:
+                rows += entry
+    return machines, rows
+
+
+@contextlib.contextmanager
+def journal(folder: Path, machine: dict[str, Any]) -> Iterator[Callable[[list[Row]], None]]:
+    """A new journal, and the function that adds a task's rows to it."""
+    (folder / "journal").mkdir(exist_ok=True)
+    path = folder / "journal" / f"{time.time_ns()}-{uuid.uuid4().hex[:8]}.jsonl"
+    with path.open("x", encoding="utf-8", newline="\n") as file:
+
+        def append(entry: Any) -> None:
+            file.write(json.dumps(entry) + "\n")
+            file.flush()
+            os.fsync(file.fileno())
+
+        append(machine)
+        yield append
