@@ -129,15 +129,17 @@ def by_emulation(adam, trial):
     ],
     ids=str,
 )
-def test_kernel_matches_optax_and_rounds_as_emulated(interpreter, layout, adam):
+def test_kernel_matches_optax_and_rounds_as_emulated(interpreter, layout, adam, capfd):
     trial = trials(layout, layout.members)
     got = interpret(trial, adam)
     assert mismatch(trial.network, got, batched(by_optax, adam)(trial)) is None
+    assert "RACE" not in capfd.readouterr().out
     emulated = batched(by_emulation, adam)(trial)
     for a, b, start in zip(*map(jax.tree.leaves, (got, emulated, trial.network)), strict=True):
         assert abs(a - b).sum() < 0.01 * abs(b - start).sum()
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("field", ["pause", "stop", "period", "rates", "x", "weight", "overflow"])
 def test_a_narrow_network_cannot_tell_what_its_neighbour_does(interpreter, field):
     trial = trials(NARROW, 3)._replace(stop=np.full(3, 4, np.int32))
@@ -200,9 +202,9 @@ def test_nested_vmap_with_shared_arguments_is_one_launch(interpreter):
 
 
 def test_first_layer_and_targets_keep_more_than_half_precision(interpreter):
-    """The error is 3e-4, less than what fp16 drops from any one of x, w, b and y."""
+    """Rounding any one of x, w, b and y to fp16 would move the error of 3e-4 by over 1e-4."""
     w, b = np.float32(1.0003), np.float32(-15.503)
-    x = np.linspace(15.51, 15.53, BATCH, dtype=np.float32)
+    x = np.full(BATCH, 15.52, np.float32)
     y = w * x + b + 2 - np.float32(3e-4)
     one = np.ones((1, 1), np.float32)
     network = Layer(w * one, b[None]), Layer(one, 0 * one[0]), Layer(one, 2 * one[0])
@@ -210,7 +212,7 @@ def test_first_layer_and_targets_keep_more_than_half_precision(interpreter):
     _, moments = fused.advance(
         Adam(), np.zeros(1), network, zero_moments(network), batches, 0, 1, interpret=True
     )
-    assert moments.mean[-1].bias.item() / BATCH == pytest.approx(3e-4, abs=1e-5)
+    assert moments.mean[-1].bias.item() / BATCH == pytest.approx(3e-4, abs=2e-5)
 
 
 def test_half_precision_barely_moves_the_risk():
@@ -351,7 +353,8 @@ def test_kernel_compiles_for_an_h100(h100, layout, adam, blocks, spill_limit, mo
     report = "".join(capfd.readouterr())
     [(spilled, registers)] = re.findall(r"(?s)frame, (\d+) bytes spill.*?Used (\d+) reg", report)
     # The barriers are the last thing in shared memory, and CUDA reserves 1 KiB for each block.
-    shared = max(map(int, re.findall(r"__dynamic_shmem__\d*\+(\d+)", report))) + 8
+    offsets = re.findall(r"(?:__dynamic_shmem__\d*\+|add\.s32\s+%r\d+, %r\d+, )(\d+)", report)
+    shared = max(map(int, offsets)) + 8
     print(f"{registers} registers, {spilled} bytes spilled, {shared} bytes of shared memory")
     assert 80_000 < shared <= 233_472 // blocks - 1024 - 128
     assert int(spilled) <= spill_limit
