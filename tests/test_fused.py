@@ -231,7 +231,7 @@ def test_half_precision_barely_moves_the_risk():
         for path in (by_emulation, by_optax)
     )
     assert exact < 0.2 * truth.var()
-    assert rounded == pytest.approx(exact, rel=0.05)
+    assert float(rounded / exact) == pytest.approx(1, abs=0.05)
 
 
 # The check before first use.

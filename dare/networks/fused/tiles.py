@@ -1,6 +1,6 @@
 """Pallas Mosaic GPU operations on arrays that are spread over the registers of one warpgroup.
 
-The `type: ignore` comments are for checking against JAX 0.10, which lacks these calls.
+The `type: ignore` comments cover calls that JAX 0.10 lacks or that later versions mistype.
 """
 
 import functools
@@ -29,7 +29,7 @@ def interpreter() -> Any:
 def shared(shape: tuple[int, ...], dtype: Any, swizzle: int) -> Any:
     """A buffer in shared memory, tiled as the tensor cores read it."""
     tile = (GROUP, swizzle // jnp.dtype(dtype).itemsize)
-    transforms = plgpu.TilingTransform(tile), plgpu.SwizzleTransform(swizzle)
+    transforms = plgpu.TilingTransform(tile), plgpu.SwizzleTransform(swizzle)  # type: ignore[abstract]
     return plgpu.SMEM(shape, dtype, transforms=transforms)
 
 
@@ -74,7 +74,7 @@ def quickly(name: str, value: Array, *, interpret: bool) -> Array:
         ptx = f"{name}.approx.ftz.f32 $0, $1;"
         return mgpu.utils.inline_ptx(ptx, x, result_types=x.type)  # type: ignore[attr-defined]
 
-    result = plgpu.ShapeDtypeStruct(value.shape, F32, layout=WGMMA)
+    result = plgpu.ShapeDtypeStruct(value.shape, value.dtype, layout=WGMMA)
     inline = plgpu.inline_mgpu(arg_types=(WGMMA,), return_type=result)
     return inline(lambda _, array: array.foreach(element, create_array=True))(value)
 
