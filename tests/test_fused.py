@@ -216,22 +216,24 @@ def test_first_layer_and_targets_keep_more_than_half_precision(interpreter):
 
 
 def test_half_precision_barely_moves_the_risk():
-    trial = trials(Layout(1, (32, 32, 32)), 2)
-    rng, steps = np.random.default_rng(1), 600
-    x = rng.uniform(-2, 2, (2, 32, 1, BATCH)).astype(np.float32)
+    """Training is chaotic, so one network's risk moves by several percent; the mean must not."""
+    rng, count, steps = np.random.default_rng(1), 24, 500
+    x = rng.uniform(-2, 2, (count, 32, 1, BATCH)).astype(np.float32)
     truth = np.sin(3 * x[:, :, 0])
-    trial = trial._replace(
-        rates=np.tile(np.linspace(5e-3, 0, steps, dtype=np.float32), (2, 1)),
-        batches=Batches(x, truth + rng.standard_normal(truth.shape, np.float32), np.full(2, 32)),
-        stop=np.full(2, steps),
+    y = truth + rng.standard_normal(truth.shape, np.float32)
+    trial = trials(Layout(1, (32, 32, 32)), count)._replace(
+        rates=np.tile(np.linspace(5e-3, 0, steps, dtype=np.float32), (count, 1)),
+        batches=Batches(x, y, np.full(count, 32)),
+        stop=np.full(count, steps),
     )
     predict = jax.vmap(jax.vmap(output, (None, 0)))
     rounded, exact = (
-        np.mean((predict(batched(path, Adam())(trial), x)[:, :, 0] - truth) ** 2)
+        np.square(predict(batched(path, Adam())(trial), x)[:, :, 0] - truth).mean(axis=(1, 2))
         for path in (by_emulation, by_optax)
     )
-    assert exact < 0.2 * truth.var()
-    assert float(rounded / exact) == pytest.approx(1, abs=0.05)
+    assert exact.mean() < 0.2 * truth.var()
+    change = np.log(rounded / exact)
+    assert abs(change.mean()) < 3.5 * change.std(ddof=1) / count**0.5 < 0.1
 
 
 # The check before first use.
