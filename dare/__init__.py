@@ -9,6 +9,7 @@ from typing import Any
 __version__ = "0.1.0"
 
 _HOMES = {
+    "adaptation.closed_form": "discrepancy",
     "checks": "InputError",
     "estimators.classical": "KernelRidge LocalPolynomial Neighbours",
     "estimators.foreign": "JaxPair Scikit",
@@ -22,8 +23,9 @@ _HOMES = {
     "problems.regression": "Regression",
     "rates.rate": "Rate compare_rates fit_rate",
     "rates.reference": "reference_risk",
+    "reading.tables": "read_curves",
     "sweeps.diagnosis": "bias_variance",
-    "sweeps.engine": "Interrupted sweep",
+    "sweeps.engine": "Interrupted adapt sweep",
     "sweeps.replay": "replay",
     "sweeps.result": "Result load",
 }

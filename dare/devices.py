@@ -45,7 +45,9 @@ def threads(bytes_each: float, *, batched: bool) -> int:
     """How many threads to run: one per device for batched work, else what cores and memory allow."""
     if batched:
         return lanes()
-    total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if os.name == "posix" else 2**33
+    total = (
+        os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if os.name == "posix" else 2**33
+    )
     return max(1, min(cores(), int(total / 2 / bytes_each)))
 
 

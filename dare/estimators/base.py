@@ -118,7 +118,9 @@ class JaxEstimator(Estimator):
         fits: dict[int, Fit] = {}
         for group in alike.values():
             programs, padded = stack([jobs[i] for i in group])
-            stacked = jax.device_get(run_many(programs, jnp.stack([keys[i] for i in group]), padded))
+            stacked = jax.device_get(
+                run_many(programs, jnp.stack([keys[i] for i in group]), padded)
+            )
             fits |= {i: take(stacked, row) for row, i in enumerate(group)}
         return (fits[i] for i in range(len(jobs)))
 

@@ -52,7 +52,9 @@ class Neighbours(Estimator):
 
         n = len(data.y)
         k = self.k or math.ceil(n / Hints(min(hints.beta or 1, 1.5), hints.dim).freedom(n) / 3)
-        return Fit(_Blockwise(fit_copy(KNeighborsRegressor(k), key, *data).model), {"neighbours": k})
+        return Fit(
+            _Blockwise(fit_copy(KNeighborsRegressor(k), key, *data).model), {"neighbours": k}
+        )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -159,11 +161,15 @@ class LocalPolynomial(Estimator):
             checks.real("bandwidth", self.bandwidth, 0, above=True)
 
     def _degree(self, hints: Hints) -> int:
-        return min(max(1, math.ceil(hints.beta or 1) - 1), 5) if self.degree is None else self.degree
+        return (
+            min(max(1, math.ceil(hints.beta or 1) - 1), 5) if self.degree is None else self.degree
+        )
 
     def check(self, n: int, dim: int, hints: Hints) -> None:
         if (terms := math.comb(dim + self._degree(hints), dim)) > 64:
-            raise InputError(f"the polynomial has {terms} terms, past the limit of 64; lower its degree")
+            raise InputError(
+                f"the polynomial has {terms} terms, past the limit of 64; lower its degree"
+            )
 
     def fit(self, key: PRNGKeyArray, data: Data, hints: Hints) -> Fit:
         from scipy.spatial import KDTree

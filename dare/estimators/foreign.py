@@ -27,7 +27,9 @@ def fresh_copy(prototype: Any, key: PRNGKeyArray) -> Any:
     from sklearn.base import clone
 
     model = clone(prototype)
-    unseeded = [k for k, v in model.get_params().items() if k.endswith("random_state") and v is None]
+    unseeded = [
+        k for k, v in model.get_params().items() if k.endswith("random_state") and v is None
+    ]
     return model.set_params(**dict.fromkeys(unseeded, seed)) if unseeded else model
 
 

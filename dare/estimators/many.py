@@ -33,7 +33,9 @@ class Predictor:
         """The fit of each data set, with its model and diagnostics."""
         if not self.stacked:
             return self.chunks
-        return [take(chunk, i) for chunk in jax.device_get(self.chunks) for i in range(_rows(chunk))]
+        return [
+            take(chunk, i) for chunk in jax.device_get(self.chunks) for i in range(_rows(chunk))
+        ]
 
     @functools.cached_property
     def status(self) -> list[str]:
@@ -51,7 +53,9 @@ class Predictor:
         x = np.asarray(x)
         if self.stacked:
             parts = np.split(x, np.cumsum([_rows(chunk) for chunk in self.chunks])[:-1])
-            values = np.concatenate([run_many(c.model, p) for c, p in zip(self.chunks, parts, strict=True)])
+            values = np.concatenate(
+                [run_many(c.model, p) for c, p in zip(self.chunks, parts, strict=True)]
+            )
         else:
             values = np.stack([np.ravel(c.model(p)) for c, p in zip(self.chunks, x, strict=True)])
         return jnp.asarray(np.where(np.array(self.status)[:, None] == "ok", values, np.nan))
@@ -88,9 +92,13 @@ def fit_many(
     1.5
     """
     method: Estimator = as_estimator(estimator)
-    data = Data(*(a if isinstance(a, jax.Array) and devices.batching() else np.asarray(a) for a in (x, y)))
+    data = Data(
+        *(a if isinstance(a, jax.Array) and devices.batching() else np.asarray(a) for a in (x, y))
+    )
     if data.x.ndim != 3 or data.x.shape[:2] != data.y.shape or not len(data.x):
-        raise InputError(f"x and y have shapes {data.x.shape} and {data.y.shape}, not [m, n, d] and [m, n]")
+        raise InputError(
+            f"x and y have shapes {data.x.shape} and {data.y.shape}, not [m, n, d] and [m, n]"
+        )
     m, n, dim = data.x.shape
     checks.whole("the sample size n", n, checks.MIN_SIZE, checks.MAX_SIZE)
     checks.whole("the dimension d", dim, 1, checks.MAX_DIM)
@@ -98,7 +106,11 @@ def fit_many(
         checks.real("beta", beta, 0, above=True)
     hints = Hints(beta, dim)
     method.check(n, dim, hints)
-    key = key if jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key) else jax.random.wrap_key_data(key)
+    key = (
+        key
+        if jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key)
+        else jax.random.wrap_key_data(key)
+    )
     order = np.random.default_rng(np.asarray(jax.random.key_data(key))).permutation(n)
     stacked = devices.batching() and isinstance(method, JaxEstimator)
     size = devices.chunk_size(method.memory(n, dim, hints), m) if stacked else 1
@@ -109,7 +121,9 @@ def fit_many(
             return i, method.fit(jax.random.fold_in(key, i), shuffled, hints)
         program = method.program(n, dim, hints)
         if not stacked:
-            return i, jax.block_until_ready(_fit_one(program, key, np.asarray(i), order, take(data, i)))
+            return i, jax.block_until_ready(
+                _fit_one(program, key, np.asarray(i), order, take(data, i))
+            )
         chunk = jax.device_put((key, take(data, slice(i, i + size))), jax.default_device.value)
         indices = np.arange(m)[i : i + size]
         return i, jax.block_until_ready(_fit_chunk(program, chunk[0], indices, order, chunk[1]))

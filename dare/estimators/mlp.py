@@ -24,6 +24,8 @@ from dare.networks.padded import first_rows, loss_over, standardise
 from dare.networks.training import CHECKPOINTS, Budget, Stepper, train
 from dare.problems.base import Data, Hints
 
+WIDTHS = (130, 48), (1100, 64), (4000, 96), (math.inf, 128)
+"""The default width, by the most linear pieces that it is used for."""
 Y_SCALE = 0.5
 SEARCH_SHARE = 0.45
 PILOT_SHARE = 0.2
@@ -72,7 +74,9 @@ class Training(eqx.Module):
 
         projection = jnp.eye(dim)
         if self.rank is not None and kept is not None:
-            search, finish = ((PILOT_SHARE * steps).astype(jnp.int32) + 100 for steps in self.budget[:2])
+            search, finish = (
+                (PILOT_SHARE * steps).astype(jnp.int32) + 100 for steps in self.budget[:2]
+            )
             short = self.budget._replace(search=search, finish=finish)
 
             def pilot(x: Array, index: Array) -> Network:
@@ -81,7 +85,9 @@ class Training(eqx.Module):
 
             projection = learn_projection(pilot, x, y, kept, n, self.rank)
             x = x @ projection
-        trained = train(self.stepper, self._start(key, x, self.roughness), x, y, kept, n, self.budget)
+        trained = train(
+            self.stepper, self._start(key, x, self.roughness), x, y, kept, n, self.budget
+        )
 
         first, *middle, last = trained.network
         per_unit = jnp.where(spread[:-1] > 0, 1 / spread[:-1], 0)
@@ -114,7 +120,7 @@ class MLP(JaxEstimator):
     stopping time on a hold-out, and finishes on all n samples with a falling learning rate.
 
     Attributes:
-        width: Units in each hidden layer, or a width per layer. By default it grows with n, to 64.
+        width: Units in each hidden layer, or a width per layer. By default 48 to 128, by n.
         depth: The number of hidden layers.
         steps: The most optimiser steps. By default they grow with n, and up to fourfold more
             while the hold-out loss still falls quickly.
@@ -161,10 +167,14 @@ class MLP(JaxEstimator):
         if self.bottleneck is not None:
             checks.whole("bottleneck", self.bottleneck, 0, checks.MAX_DIM)
         if self.bottleneck and (self.optimizer is not None or not self.validation):
-            raise InputError("a bottleneck needs the default optimiser and a validation share above 0")
+            raise InputError(
+                "a bottleneck needs the default optimiser and a validation share above 0"
+            )
         if self.optimizer is not None:
             if not isinstance(self.optimizer, optax.GradientTransformation):
-                raise InputError(f"optimizer is {self.optimizer!r}; give one such as optax.adam(1e-3)")
+                raise InputError(
+                    f"optimizer is {self.optimizer!r}; give one such as optax.adam(1e-3)"
+                )
             if self.learning_rate is not None or self.weight_decay:
                 raise InputError("set learning_rate and weight_decay inside your optimizer")
 
@@ -172,13 +182,19 @@ class MLP(JaxEstimator):
         """The widths of the hidden layers at sample size n."""
         if isinstance(self.width, tuple):
             return self.width
-        return (64 if self.width is None else self.width,) * self.depth  # type: ignore[return-value]
+        pieces = hints.freedom(n) * _fineness(n, hints) ** 2
+        default = next(width for most, width in WIDTHS if pieces <= most)
+        return (default if self.width is None else self.width,) * self.depth  # type: ignore[return-value]
 
     def steps_at(self, n: int, hints: Hints) -> int:
         """The budget at sample size n: some epochs, and more for each parameter that n supports."""
-        fine = max(1, hints.resolution(n) / 32) ** 0.5
-        search = 250 + n / 16 + 1.2 * math.sqrt(n * hints.freedom(n)) * fine
+        search = 250 + n / 16 + 1.2 * math.sqrt(n * hints.freedom(n)) * _fineness(n, hints)
         return self.steps or min(round(search / SEARCH_SHARE), checks.MAX_STEPS)
+
+    def rate_at(self, n: int, hints: Hints) -> float:
+        """The peak learning rate: higher when there is much to learn, lower for fine detail."""
+        ramp = min(max(math.log2(hints.freedom(n) / 32) / 3, 0), 1)
+        return float(self.learning_rate or 6e-4 * (1 + 0.8 * ramp) / _fineness(n, hints))
 
     def capacity(self, n: int) -> int:
         return next(rows for rows in (2**16, 2**18, 2**20, checks.MAX_SIZE) if n <= rows)
@@ -192,7 +208,7 @@ class MLP(JaxEstimator):
         widths, steps = self.widths_at(n, hints), self.steps_at(n, hints)
         search = round(SEARCH_SHARE * steps) if self.optimizer is None else steps
         extends = self.steps is None and self.optimizer is None
-        budget = search, steps - search, self.learning_rate or 6e-4, CHECKPOINTS * (1 + extends)
+        budget = search, steps - search, self.rate_at(n, hints), CHECKPOINTS * (1 + extends)
         kept = n - max(1, round(self.validation * n)) if self.validation else None
         roughness = np.clip(0.2 * math.log2(hints.resolution(n) / 7), 0, 0.8)
         stepper, path = self._stepper(dim, widths, steps * (4 if extends else 1))
@@ -213,7 +229,9 @@ class MLP(JaxEstimator):
             horizon = 2 ** max(18, (steps + 256).bit_length())
             return dataclasses.replace(portable, horizon=horizon), "fused"
         if found := _recognise(self.optimizer, (dim, *widths, 1), steps):
-            return dataclasses.replace(portable, adam=found[0], rates=found[1], horizon=steps), "fused"
+            return dataclasses.replace(
+                portable, adam=found[0], rates=found[1], horizon=steps
+            ), "fused"
         return portable, "xla, because the kernel runs only Adam and AdamW"
 
     def cost(self, n: int, dim: int, hints: Hints) -> float:
@@ -233,6 +251,11 @@ class MLP(JaxEstimator):
             "steps": dataclasses.replace(self, steps=steps),
             "width": dataclasses.replace(self, width=widths),
         }
+
+
+def _fineness(n: int, hints: Hints) -> float:
+    """Above 1 where n resolves more cells along an axis than a layer has kinks for."""
+    return max(1, hints.resolution(n) / 32) ** 0.5
 
 
 def _scalar(value: float) -> np.ndarray:

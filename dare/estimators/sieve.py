@@ -121,6 +121,8 @@ class Sieve(Estimator):
     ) -> Iterator[Fit]:
         """Nested samples with one width share a Gram matrix, summed in the same order always."""
         shape = None
+        # The features' eigenvalues fall as k^−(d+3)/d, and a β-smooth target's as k^−(2β+d)/d.
+        power = hints.beta and (2 * hints.beta + hints.dim) / (hints.dim + 3)
         for key, (x, y) in zip(keys, datas, strict=True):
             n, width = len(y), self.width_at(len(y), hints)
             if shape != (shape := (width, min(n, ANCHORS))):
@@ -133,7 +135,9 @@ class Sieve(Estimator):
                     gram += kinks.gram(x[seen : seen + ROWS], y[seen : seen + ROWS])
                     seen += ROWS
                 whole = np.asarray(gram + kinks.gram(x[seen:], y[seen:]))
-                readout = ridge.solve(whole, n, x.shape[1] + 1, self.penalty, _library())
+                readout = ridge.solve(
+                    whole, n, x.shape[1] + 1, penalty=self.penalty, power=power, xp=_library()
+                )
             diagnostics = {"train_loss": readout.train_loss, "freedom": readout.freedom}
             model = SieveModel(kinks, readout.weights, float(offset))
             yield Fit(model, {**diagnostics, "width": width})

@@ -30,23 +30,31 @@ def _prune(network: Network, x: Array, y: Array, n: Array, keep: Array, length: 
     batches, size = batches_of(x, y, n, 128), len(ravel_pytree(network)[0])
     adam = optax.adam(lambda t: 4e-4 * (1 - t / (STAGES * length)), b2=0.99)
 
-    def stage(carry: tuple[Network, optax.OptState], i: Array) -> tuple[tuple[Network, optax.OptState], None]:
+    def stage(
+        carry: tuple[Network, optax.OptState], i: Array
+    ) -> tuple[tuple[Network, optax.OptState], None]:
         network, state = carry
         left = keep + (size - keep) * jnp.maximum(1 - (i + 1) / (STAGES - 3), 0) ** 3
         # A weight matters in proportion to the rest of its layer. Biases go last.
-        scores = tuple(Layer(jnp.abs(w) / (jnp.abs(w).mean() + 1e-30), jnp.abs(b) + 1e3) for w, b in network)
+        scores = tuple(
+            Layer(jnp.abs(w) / (jnp.abs(w).mean() + 1e-30), jnp.abs(b) + 1e3) for w, b in network
+        )
         flat, restore = ravel_pytree(scores)
         mask = restore((jnp.argsort(jnp.argsort(-flat)) < left).astype(flat.dtype))
 
         def masked(tree: Network) -> Network:
             return jax.tree.map(jnp.multiply, tree, mask)
 
-        def update(gradient: Network, state: optax.OptState, _: Network) -> tuple[Network, optax.OptState]:
+        def update(
+            gradient: Network, state: optax.OptState, _: Network
+        ) -> tuple[Network, optax.OptState]:
             updates, state = adam.update(gradient, state)
             return masked(updates), state
 
         optimizer = optax.GradientTransformation(adam.init, update)
-        return steps.advance(optimizer, masked(network), state, batches, i * length, (i + 1) * length), None
+        return steps.advance(
+            optimizer, masked(network), state, batches, i * length, (i + 1) * length
+        ), None
 
     return lax.scan(stage, (network, adam.init(network)), jnp.arange(STAGES))[0][0]
 
@@ -114,14 +122,20 @@ class SparseNetwork(Estimator):
         assert isinstance(dense.model, NetworkModel)
         (weight, bias), *middle, last = dense.model.network
         unit = float(np.std(data.y)) / Y_SCALE or 1.0
-        core = Layer(weight, bias - weight @ dense.model.centre), *middle, Layer(last.weight / unit, last.bias / unit)
+        core = (
+            Layer(weight, bias - weight @ dense.model.centre),
+            *middle,
+            Layer(last.weight / unit, last.bias / unit),
+        )
         # The readout is stored twice, and the deep layers need their share.
         depth = self.depth_at(n)
         overhead = len(last.weight[0]) + 8 * DOUBLINGS + 2 * (depth - MIN_DEPTH) + 11
         keep = max(self.weights_at(n, hints) - overhead, 0)
         length = 5 + dense.diagnostics["steps"] // (2 * STAGES)
         *hidden, last = _prune(core, *mlp.pad(Data(data.x, data.y / unit)), n, keep, length)
-        network = _into_class((*hidden, Layer(last.weight * unit, last.bias * unit)), depth, self.bound)
+        network = _into_class(
+            (*hidden, Layer(last.weight * unit, last.bias * unit)), depth, self.bound
+        )
         nonzero = sum(np.count_nonzero(array) for array in jax.tree.leaves(network))
         model = NetworkModel(network, jnp.zeros(data.x.shape[1]))
         return Fit(model, {"depth": len(network) - 1, "nonzero": nonzero}, dense.faults)

@@ -21,7 +21,9 @@ def _normals(key: PRNGKeyArray, sizes: Sequence[int]) -> list[Array]:
 
 def he_network(key: PRNGKeyArray, sizes: Sequence[int]) -> Network:
     """He initialisation with zero biases. `sizes` lists the inputs, hidden widths and outputs."""
-    return tuple(Layer(w * (2 / w.shape[1]) ** 0.5, jnp.zeros(len(w))) for w in _normals(key, sizes))
+    return tuple(
+        Layer(w * (2 / w.shape[1]) ** 0.5, jnp.zeros(len(w))) for w in _normals(key, sizes)
+    )
 
 
 def spread_network(

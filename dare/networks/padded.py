@@ -30,7 +30,9 @@ def sum_over(
         offset = jnp.minimum(first, capacity - size)
         index = offset + jnp.arange(size)
         weights = ((first <= index) & (index < stop)) / jnp.maximum(stop - start, 1)
-        return function(jax.tree.map(lambda a: lax.dynamic_slice_in_dim(a, offset, size), rows), weights)
+        return function(
+            jax.tree.map(lambda a: lax.dynamic_slice_in_dim(a, offset, size), rows), weights
+        )
 
     zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(term, 0))
     blocks = (stop - start + size - 1) // size

@@ -126,7 +126,9 @@ def _search(
         score = jnp.log(count) - (n - kept) / 2 * jnp.log(loss + 1e-30) / TEMPERATURE
         evidence = jnp.logaddexp(s.evidence, score)
         choice = _mix(s.choice, (average, stop), jnp.exp(score - evidence))
-        return _Search(count, network, state, average, choice, evidence, s.losses.at[count].set(loss))
+        return _Search(
+            count, network, state, average, choice, evidence, s.losses.at[count].set(loss)
+        )
 
     zero = jnp.zeros((), y.dtype)
     losses = jnp.full(len(times), jnp.nan, y.dtype).at[0].set(loss_over(network, x, y, kept, n))
@@ -165,7 +167,11 @@ def train(
     if stepper.optimizer is not None:
         return found
     most = budget.finish * (found.steps / jnp.maximum(budget.search, 1)).clip(min=1)
-    length = jnp.minimum(0.7 * found.chosen + 10 * rows / stepper.batch_size, most).astype(jnp.int32)
-    advance = stepper.on(x, y, rows, lambda t: budget.rate * (1 - (t - found.steps) / length.clip(min=1)) ** 2)
+    length = jnp.minimum(0.7 * found.chosen + 10 * rows / stepper.batch_size, most).astype(
+        jnp.int32
+    )
+    advance = stepper.on(
+        x, y, rows, lambda t: budget.rate * (1 - (t - found.steps) / length.clip(min=1)) ** 2
+    )
     network, _ = advance(found.network, state, found.steps, found.steps + length)
     return found._replace(network=network, steps=found.steps + length)

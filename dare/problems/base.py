@@ -10,6 +10,8 @@ import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
+from dare.theory import minimax_exponent
+
 BLOCK = 4096
 TEST_POINTS = 8192
 
@@ -121,12 +123,3 @@ class Problem(ABC):
     def ambient_theory(self) -> float | None:
         """The slope −2β/(2β+d) for the ambient dimension d, where that differs from `theory`."""
         return None
-
-
-def minimax_exponent(beta: float, dim: float) -> float:
-    """Stone's exponent −2β/(2β+d).
-
-    >>> minimax_exponent(beta=1, dim=2)
-    -0.5
-    """
-    return -2 * beta / (2 * beta + dim)

@@ -9,10 +9,11 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from dare.checks import InputError
-from dare.problems.base import Hints, minimax_exponent
+from dare.problems.base import Hints
 from dare.problems.holder import check_smoothness
 from dare.problems.regression import RegressionProblem
 from dare.problems.series import Series, rough_ladder
+from dare.theory import minimax_exponent
 
 
 class Components(eqx.Module):
@@ -24,7 +25,9 @@ class Components(eqx.Module):
     @staticmethod
     def draw(key: PRNGKeyArray, beta: float, coordinates: Array) -> "Components":
         ladder = rough_ladder(beta, coordinates.shape[1])
-        return Components(jax.vmap(ladder.draw)(jax.random.split(key, len(coordinates))), coordinates)
+        return Components(
+            jax.vmap(ladder.draw)(jax.random.split(key, len(coordinates))), coordinates
+        )
 
     @jax.jit
     def __call__(self, x: Float[Array, "n inputs"]) -> Float[Array, "n outputs"]:
@@ -67,14 +70,18 @@ class Composition(RegressionProblem):
         super().__post_init__()
         for name in "betas", "active":
             if not isinstance(getattr(self, name), list | tuple):
-                raise InputError(f"{name} is {getattr(self, name)!r}; give a list, an entry per layer")
+                raise InputError(
+                    f"{name} is {getattr(self, name)!r}; give a list, an entry per layer"
+                )
             object.__setattr__(self, name, tuple(getattr(self, name)))
         if not 0 < len(self.betas) == len(self.active) <= 8:
             raise InputError("betas and active need one entry per layer, for 1 to 8 layers")
         for beta, active in zip(self.betas, self.active, strict=True):
             check_smoothness(beta, active)
         if self.active[0] > self.dim:
-            raise InputError(f"active starts with {self.active[0]}; lower it to dim = {self.dim} or less")
+            raise InputError(
+                f"active starts with {self.active[0]}; lower it to dim = {self.dim} or less"
+            )
 
     @property
     def hints(self) -> Hints:

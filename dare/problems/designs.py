@@ -37,6 +37,8 @@ def draw_errors(key: PRNGKeyArray, errors: Errors, x: Float[Array, "n dim"]) -> 
     0.2 + 1.6 x₁, which is one on average under a uniform design.
     """
     if errors == "student-t":
-        return jax.random.t(key, DEGREES_OF_FREEDOM, (len(x),)) * (1 - 2 / DEGREES_OF_FREEDOM) ** 0.5
+        return (
+            jax.random.t(key, DEGREES_OF_FREEDOM, (len(x),)) * (1 - 2 / DEGREES_OF_FREEDOM) ** 0.5
+        )
     gaussian = jax.random.normal(key, (len(x),))
     return gaussian * jnp.sqrt(0.2 + 1.6 * x[:, 0]) if errors == "heteroscedastic" else gaussian

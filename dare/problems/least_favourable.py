@@ -59,7 +59,9 @@ class LeastFavourable(RegressionProblem):
 
     def _ladder(self, cells: int) -> Ladder:
         unit = Ladder.of(self.beta, self.dim, np.ones(1), np.ones(1), None)
-        return Ladder.of(self.beta, self.dim, np.full(1, float(cells)), np.ones(1), self.radius or unit.norm)
+        return Ladder.of(
+            self.beta, self.dim, np.full(1, float(cells)), np.ones(1), self.radius or unit.norm
+        )
 
     @functools.lru_cache(maxsize=256)  # noqa: B019
     def ladder(self, n: int) -> Ladder:

@@ -19,10 +19,10 @@ from dare.problems.base import (
     Keys,
     Problem,
     in_blocks,
-    minimax_exponent,
     squared_error,
 )
 from dare.problems.designs import Design, Errors, draw_errors, draw_inputs
+from dare.theory import minimax_exponent
 
 Function = Callable[[Any], Any]
 

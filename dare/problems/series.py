@@ -59,7 +59,9 @@ class Series(eqx.Module):
 
         levels = self.scales, self.heights, self.shifts, self.salts
         zero = jnp.zeros(len(z), jnp.result_type(z, self.scales))
-        return self.peak * lax.scan(lambda total, each: (total + level(*each), None), zero, levels)[0]
+        return (
+            self.peak * lax.scan(lambda total, each: (total + level(*each), None), zero, levels)[0]
+        )
 
 
 class Ladder(NamedTuple):
@@ -72,7 +74,9 @@ class Ladder(NamedTuple):
     norm: float
 
     @staticmethod
-    def of(beta: float, dim: int, scales: np.ndarray, heights: np.ndarray, radius: float | None) -> "Ladder":
+    def of(
+        beta: float, dim: int, scales: np.ndarray, heights: np.ndarray, radius: float | None
+    ) -> "Ladder":
         """With a `radius`, the heights are rescaled so that the norm bound equals it."""
         bump = bump_for(beta, dim)
         norm = norm_bound(bump, beta, scales, heights)

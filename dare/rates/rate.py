@@ -17,7 +17,6 @@ from dare.rates.slope import Curve, slope_weights
 Verdict = Literal["matches", "faster", "slower", "inconclusive"]
 MARGIN = 0.05
 FEW_REPLICATES = 8
-BESIDE = "reference", "floor"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,6 +31,7 @@ class Rate:
         failed: The fits in the window whose status is not `ok`. They are left out of the slope.
         reference: The finite-n reference risk at each size, where the problem has one.
         floor: A proven lower bound on the risk at each size, where the problem has one.
+        paired: Whether the table said which rows belong to one replicate.
         ambient_theory: The slope −2β/(2β+d), where the theory's dimension is less than d.
     """
 
@@ -43,6 +43,7 @@ class Rate:
     failed: int = 0
     reference: list[float] | None = None
     floor: list[float] | None = None
+    paired: bool = True
     ambient_theory: float | None = None
 
     @property
@@ -78,7 +79,9 @@ class Rate:
         low, high = (end - self.theory for end in self.interval)
         if -self.margin <= low and high <= self.margin:
             return "matches"
-        return "faster" if high < -self.margin else "slower" if low > self.margin else "inconclusive"
+        return (
+            "faster" if high < -self.margin else "slower" if low > self.margin else "inconclusive"
+        )
 
     @functools.cached_property
     def shapes(self) -> Shapes | None:
@@ -159,7 +162,9 @@ class Rate:
             return "To settle it, give several replicates at every size, or a wider range of n."
         needed = replicates * (half / max(abs(distance - self.margin), 1e-9)) ** 2
         if needed > 1000:
-            return "The slope lies at the edge of the margin: only a wider range of n can settle it."
+            return (
+                "The slope lies at the edge of the margin: only a wider range of n can settle it."
+            )
         return (
             f"To settle it, use about {max(math.ceil(needed), replicates + 1)} replicates in place "
             f"of {replicates}, or a wider range of n."
@@ -172,6 +177,11 @@ class Rate:
             return (
                 "Not every size has replicates, so the interval rests on the scatter about the "
                 "line. It is too narrow if the sizes share a target or samples."
+            )
+        if not self.paired:
+            return (
+                "No column names the replicates, so the interval rests on taking the k-th row of "
+                "each n as one replicate."
             )
         if (fewest := self.curve.counts.min()) < FEW_REPLICATES:
             return f"With only {fewest} replicates the interval is itself uncertain."
@@ -231,7 +241,17 @@ def fit_rate(
         return values.tolist() if (values > 0).all() else None
 
     interval = float(low), float(high)
-    return Rate(curve, float(slope.value), interval, theory, margin, failed, *map(beside, BESIDE))
+    return Rate(
+        curve,
+        float(slope.value),
+        interval,
+        theory,
+        margin,
+        failed,
+        beside("reference"),
+        beside("floor"),
+        "replicate" in table,
+    )
 
 
 @dataclasses.dataclass(frozen=True)

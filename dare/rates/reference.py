@@ -35,7 +35,9 @@ class Covariance:
         self.scales = np.outer(ladder.scales, stretch).ravel()
         self.variances = np.outer(ladder.heights**2, weights / 2 * stretch ** (-2 * beta)).ravel()
         points = 2**13
-        power = np.abs(np.fft.rfft(ladder.bump.profile(np.arange(points) / points), 32 * points)) ** 2
+        power = (
+            np.abs(np.fft.rfft(ladder.bump.profile(np.arange(points) / points), 32 * points)) ** 2
+        )
         self._correlation = np.append(np.fft.irfft(power)[:points] / points, [0, 0])
         self._power = power / points**2
 
@@ -77,15 +79,21 @@ class Covariance:
         index = np.concatenate([np.arange(resolved), np.sqrt(edges[1:] * (edges[:-1] - 1.0))])
         # Mode k has frequency k/2, and the table of power has 32 entries per unit of frequency.
         position = 16 * index / self.scales[:, None]
-        shares = np.interp(position, np.arange(len(self._power)), self._power) / self.scales[:, None]
+        shares = (
+            np.interp(position, np.arange(len(self._power)), self._power) / self.scales[:, None]
+        )
         top = modes[:, : -resolved - 1 : -1]
         for i in np.flatnonzero(coarse):
             shares[i, :resolved] = np.sum(top * (scipy.linalg.toeplitz(rows[i]) @ top), axis=0)
         shares /= np.maximum(shares @ counts, 1)[:, None]
-        tuples = np.array(list(itertools.combinations_with_replacement(range(len(counts)), self.dim)))
+        tuples = np.array(
+            list(itertools.combinations_with_replacement(range(len(counts)), self.dim))
+        )
         ties = (tuples[:, :, None] == tuples[:, None, :]).cumsum(axis=2).diagonal(axis1=1, axis2=2)
         repeats = counts[tuples].prod(axis=1) * math.factorial(self.dim) / ties.prod(axis=1)
-        values = sum(v * s[tuples].prod(axis=1) for v, s in zip(self.variances, shares, strict=True))
+        values = sum(
+            v * s[tuples].prod(axis=1) for v, s in zip(self.variances, shares, strict=True)
+        )
         return values, repeats
 
     def exact_risk(self, n: int, noise: float, points: int = 512) -> float:
@@ -124,7 +132,10 @@ def reference_risk(problem: Holder, n: int) -> float:
     if problem.design != "uniform" or problem.errors == "heteroscedastic":
         return math.nan
     covariance = _covariance(problem.beta, problem.active_dim, problem.radius)
-    if problem.active_dim > MAX_APPROXIMATE_DIM or problem.noise**2 < 1e-4 * covariance.variances.sum():
+    if (
+        problem.active_dim > MAX_APPROXIMATE_DIM
+        or problem.noise**2 < 1e-4 * covariance.variances.sum()
+    ):
         return math.nan
     if n <= EXACT_UP_TO:
         return covariance.exact_risk(n, problem.noise)

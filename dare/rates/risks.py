@@ -12,16 +12,18 @@ from dare.checks import InputError
 Window = tuple[float | None, float | None]
 
 
-def risks_of(table: Any, column: str = "risk", window: Window | None = None) -> tuple[pd.DataFrame, int]:
+def risks_of(
+    table: Any, column: str = "risk", window: Window | None = None
+) -> tuple[pd.DataFrame, int]:
     """One curve's good risks, with a row per replicate and a column per size, and the failures."""
     table = pd.DataFrame(table)
     for name in "n", column:
         checks.one_of("column", name, map(str, table.columns))
-    _require_positive(table, "n")
+    require_positive(table, "n")
     low, high = window or (None, None)
     table = table[table["n"].between(low or 0, high or math.inf)]
     good = table[table["status"] == "ok"] if "status" in table else table
-    _require_positive(good, column, zero=column != "risk")
+    require_positive(good, column, zero=column != "risk")
     for name in "estimator", "problem":
         if name in table and table[name].nunique() > 1:
             names = ", ".join(map(str, table[name].unique()))
@@ -39,13 +41,18 @@ def risks_of(table: Any, column: str = "risk", window: Window | None = None) -> 
     failed = len(table) - len(good)
     if risks.shape[1] < 2:
         failures = f", after {failed} failed fits" if failed else ""
-        raise InputError(f"a slope needs at least 2 sizes, and there are {risks.shape[1]}{failures}")
+        raise InputError(
+            f"a slope needs at least 2 sizes, and there are {risks.shape[1]}{failures}"
+        )
     if (zero := risks.columns[risks.max() == 0]).size:
-        raise InputError(f"{column} is zero throughout at n = {zero[0]}; choose a window without it")
+        raise InputError(
+            f"{column} is zero throughout at n = {zero[0]}; choose a window without it"
+        )
     return risks, failed
 
 
-def _require_positive(table: pd.DataFrame, column: str, *, zero: bool = False) -> None:
+def require_positive(table: pd.DataFrame, column: str, *, zero: bool = False) -> None:
+    """Refuses the first row that has no logarithm. With `zero`, only their mean needs one."""
     if len(table) and not pd.api.types.is_numeric_dtype(table[column]):
         raise InputError(f"column {column!r} must hold numbers, not {table[column].dtype}")
     values = table[column].to_numpy(float, na_value=np.nan)

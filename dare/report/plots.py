@@ -3,14 +3,18 @@
 import base64
 import io
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import matplotlib
 import numpy as np
+import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from dare.rates.rate import Rate
+from dare.rates.rate import MARGIN, Rate
+
+if TYPE_CHECKING:
+    from dare.sweeps.result import Result
 
 COLUMN, PAGE = 3.4, 7.0
 """Figure widths in inches."""
@@ -18,9 +22,9 @@ COLOURS = "#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#00
 """Okabe and Ito's palette. Markers repeat the distinction, so that it survives in grey."""
 MARKERS = "os^DvP*Xh"
 PAPER: Any = {
-    **{"font.size": 8, "axes.titlesize": 8, "legend.fontsize": 7},
-    **{"axes.spines.top": False, "axes.spines.right": False},
-    **{"pdf.fonttype": 42, "text.usetex": False, "savefig.dpi": 200},
+    "font.size": 8, "axes.titlesize": 8, "legend.fontsize": 7,
+    "axes.spines.top": False, "axes.spines.right": False,
+    "pdf.fonttype": 42, "text.usetex": False, "savefig.dpi": 200,
 }
 """For `matplotlib.rc_context`: text for a journal's column, in embedded TrueType fonts."""
 
@@ -65,7 +69,9 @@ def plot_rates(rates: Mapping[str, Rate], ax: Axes | None = None, *, ylabel: str
         sizes, look = np.array(rate.sizes), style(index)
         with np.errstate(divide="ignore", invalid="ignore"):
             low, high = rate.curve.jackknife(np.log).interval()
-        ax.fill_between(sizes, np.exp(low), np.exp(high), color=look["color"], alpha=0.2, linewidth=0)
+        ax.fill_between(
+            sizes, np.exp(low), np.exp(high), color=look["color"], alpha=0.2, linewidth=0
+        )
         failed = f", {rate.failed} failed" if rate.failed else ""
         half = (rate.interval[1] - rate.interval[0]) / 2
         error = rf" \pm {half:.3f}" if np.isfinite(half) else ""
@@ -104,11 +110,68 @@ def _guides(ax: Axes, rates: list[Rate]) -> None:
                 labelled.add(label)
 
 
+TERMS = {
+    "risk": "$R_T$",
+    "source_risk": "$R_S$",
+    "joint_risk": r"$\lambda(\hat g)$",
+    "discrepancy": r"$\hat d(\hat g)$",
+    "classical_bound": "classical bound",
+}
+
+
+def plot_terms(
+    rows: pd.DataFrame, ax: Axes | None = None, terms: Mapping[str, str] = TERMS
+) -> Axes:
+    """The mean of each term of the bounds against n, for one curve. Zeros are left as gaps."""
+    ax = axes_or_new(ax)
+    means = rows[rows["status"] == "ok"].groupby("n")[list(terms)].mean()
+    for index, (column, label) in enumerate(terms.items()):
+        fill = "none" if index % 2 else "full"
+        ax.plot(means[column].where(means[column] > 0), label=label, fillstyle=fill, **style(index))
+    log_axes(ax, "mean")
+    legend_below(ax, 3)
+    return ax
+
+
+def plot_atlas(result: "Result", ax: Axes | None = None) -> Axes:
+    """Measured against predicted slopes, with 95% intervals. The band is the margin."""
+    ax, rates = axes_or_new(ax), result.summary().rates
+    owners = {
+        name: result.locate(name)[1] for name, rate in rates.items() if rate.theory is not None
+    }
+    theories = [rates[name].theory or 0 for name in owners]
+    span = np.array([min(theories) - 0.06, max(theories) + 0.06])
+    ax.fill_between(span, span - MARGIN, span + MARGIN, color="0.9", linewidth=0)
+    ax.plot(span, span, "--", color="0.2", linewidth=0.9, label=rf"theory $\pm {MARGIN}$")
+    for index, estimator in enumerate(dict.fromkeys(owners.values())):
+        own = [rates[name] for name in owners if owners[name] == estimator]
+        x = np.array([rate.theory for rate in own]) + 0.005 * (index - 0.5)
+        errors = [(rate.interval[1] - rate.interval[0]) / 2 for rate in own]
+        label = literal(estimator) + (", some failed" if any(rate.failed for rate in own) else "")
+        ax.errorbar(
+            x, [rate.slope for rate in own], errors, linestyle="none", label=label, **style(index)
+        )
+    references = {(rate.theory, rate.reference_slope) for rate in rates.values() if rate.reference}
+    if references:
+        ax.plot(
+            *zip(*references, strict=True),
+            "_",
+            color="0.2",
+            markersize=9,
+            label="best linear predictor",
+        )
+    ax.set(xlabel=r"predicted slope $-2\beta/(2\beta+d)$", ylabel="measured slope")
+    legend_below(ax, 2)
+    return ax
+
+
 def render(figure: Figure, suffix: str) -> bytes:
     """A PNG or a PDF, which holds no date, so that equal figures give equal files."""
     buffer = io.BytesIO()
     with matplotlib.rc_context(PAPER):
-        figure.savefig(buffer, format=suffix, metadata={"CreationDate": None} if suffix == "pdf" else None)
+        figure.savefig(
+            buffer, format=suffix, metadata={"CreationDate": None} if suffix == "pdf" else None
+        )
     return buffer.getvalue()
 
 

@@ -15,16 +15,18 @@ from dare.rates.rate import Rate
 
 LATEX = {
     **{character: "\\" + character for character in "&%$#_{}"},
-    **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"},
-    **{"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "*": "{*}"},
-    **{"β": r"$\beta$", "σ": r"$\sigma$", "λ": r"$\lambda$", "−": "$-$", "\n": " "},
+    "\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}",
+    "<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "*": "{*}",
+    "β": r"$\beta$", "σ": r"$\sigma$", "λ": r"$\lambda$", "−": "$-$", "\n": " ",
 }
 
 
 def csv_text(table: pd.DataFrame) -> str:
     """A table as CSV. Text that a spreadsheet would run as a formula gets a leading quote."""
     text = table.select_dtypes(exclude=["number", "bool"]).astype(object)
-    safe = text.map(lambda v: f"'{v}" if isinstance(v, str) and v.startswith(tuple("=+-@\t\r")) else v)
+    safe = text.map(
+        lambda v: f"'{v}" if isinstance(v, str) and v.startswith(tuple("=+-@\t\r")) else v
+    )
     return table.assign(**safe).to_csv(index=False, lineterminator="\n")
 
 
@@ -55,7 +57,9 @@ class Summary:
             {
                 "curve": name,
                 "slope": number(rate.slope),
-                "95% interval": "[{:.3f}, {:.3f}]".format(*rate.interval) if number(rate.interval[0]) else "",
+                "95% interval": "[{:.3f}, {:.3f}]".format(*rate.interval)
+                if number(rate.interval[0])
+                else "",
                 "theory": number(rate.theory),
                 "ambient": number(rate.ambient_theory),
                 "reference": number(rate.reference_slope),
@@ -102,13 +106,23 @@ class Summary:
     def records(self) -> list[dict[str, Any]]:
         """An object per curve, as `--json` prints it."""
         fields = "slope", "interval", "theory", "verdict", "sizes", "mean_risk", "local_slopes"
-        fields_too = "ambient_theory", "reference", "reference_slope", "floor", "failed", "cause", "notes"
+        fields_too = (
+            "ambient_theory",
+            "reference",
+            "reference_slope",
+            "floor",
+            "failed",
+            "cause",
+            "notes",
+        )
         records = [
             {"estimator": name, **{key: getattr(rate, key) for key in (*fields, *fields_too)}}
             for name, rate in self.rates.items()
         ]
         empty = dict.fromkeys((*fields, *fields_too)) | {"verdict": "inconclusive"}
-        records += [{"estimator": name, **empty, "notes": [why]} for name, why in self.unfitted.items()]
+        records += [
+            {"estimator": name, **empty, "notes": [why]} for name, why in self.unfitted.items()
+        ]
         return json.loads(json.dumps(records), parse_constant=lambda _: None)
 
     def markdown(self) -> str:
@@ -146,7 +160,29 @@ def plain_table(cells: list[list[str]]) -> str:
     cells = [[re.sub(r"[\x00-\x1f\x7f]", " ", cell) for cell in row] for row in cells]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     lines = (
-        "  ".join(c.rjust(w) if i else c.ljust(w) for i, (c, w) in enumerate(zip(row, widths, strict=True)))
+        "  ".join(
+            c.rjust(w) if i else c.ljust(w)
+            for i, (c, w) in enumerate(zip(row, widths, strict=True))
+        )
         for row in [cells[0], ["-" * width for width in widths], *cells[1:]]
     )
     return "\n".join(line.rstrip() for line in lines)
+
+
+TERMS = {
+    "risk": "R_T",
+    "source_risk": "R_S",
+    "discrepancy": "discrepancy",
+    "joint_risk": "λ(ĝ)",
+    "theorem3_gap": "R_T − 16 C_d λ",
+    "classical_bound": "classical bound",
+}
+
+
+def terms_table(curves: Mapping[str, pd.DataFrame]) -> list[list[str]]:
+    """The mean of each term of the bounds over the good fits at each curve's largest n."""
+    cells = [["curve", *TERMS.values()]]
+    for name, rows in curves.items():
+        means = rows[(rows["n"] == rows["n"].max()) & (rows["status"] == "ok")][list(TERMS)].mean()
+        cells.append([name, *("" if math.isnan(mean) else f"{mean:.3g}" for mean in means)])
+    return cells

@@ -63,7 +63,9 @@ def bias_variance(
     all_keys = (Keys(seed, replicate) for replicate in range(replicates))
     stacked = np.array(list(devices.as_completed(errors, all_keys, threads)))
     variance = stacked.var(axis=0, ddof=1).mean()
-    return BiasVariance(float(np.mean(stacked.mean(axis=0) ** 2) - variance / replicates), float(variance))
+    return BiasVariance(
+        float(np.mean(stacked.mean(axis=0) ** 2) - variance / replicates), float(variance)
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,14 +90,22 @@ class Diagnosis:
     def __str__(self) -> str:
         lines = [f"Likely cause: {self.cause}." if self.cause else "Nothing seems to hold it back."]
         for what, (ratio, (low, high)) in self.changes.items():
-            lines.append(f"Twice the {what} multiplies the risk by {ratio:.2f} [{low:.2f}, {high:.2f}].")
+            lines.append(
+                f"Twice the {what} multiplies the risk by {ratio:.2f} [{low:.2f}, {high:.2f}]."
+            )
         if self.parts:
-            lines.append("On one target, squared bias is {:.3g} and variance {:.3g}.".format(*self.parts))
+            lines.append(
+                "On one target, squared bias is {:.3g} and variance {:.3g}.".format(*self.parts)
+            )
         if math.isfinite(self.train_loss):
-            lines.append(f"Training loss is {self.train_loss:.4g}, and σ² is {self.noise_variance:.4g}.")
+            lines.append(
+                f"Training loss is {self.train_loss:.4g}, and σ² is {self.noise_variance:.4g}."
+            )
         if self.rate.shapes:
             lines.append(str(self.rate.shapes))
-        return "\n".join([f"Diagnosis at n = {self.rate.sizes[-1]}:", *(f"  {line}" for line in lines)])
+        return "\n".join(
+            [f"Diagnosis at n = {self.rate.sizes[-1]}:", *(f"  {line}" for line in lines)]
+        )
 
     __repr__ = __str__
 
@@ -114,7 +124,12 @@ def _risks(rows: pd.DataFrame) -> pd.Series:
 
 
 def diagnose_rate(
-    rate: Rate, rows: pd.DataFrame, problem: Problem, estimator: Estimator, seed: int, progress: bool | None
+    rate: Rate,
+    rows: pd.DataFrame,
+    problem: Problem,
+    estimator: Estimator,
+    seed: int,
+    progress: bool | None,
 ) -> Diagnosis:
     """Doubles the steps and the width on the data of the first replicates, and names a cause."""
     n = rate.sizes[-1]
@@ -124,7 +139,9 @@ def diagnose_rate(
     for what, doubled in estimator.doubled(n, problem.hints).items():
         probe = sweep(problem, doubled, [n], replicates, seed, progress=progress)
         changes[what] = _change(_risks(rows), _risks(probe.table))
-    helping = {w: c.ratio for w, c in changes.items() if c.ratio <= WORTHWHILE and c.interval[1] < 1}
+    helping = {
+        w: c.ratio for w, c in changes.items() if c.ratio <= WORTHWHILE and c.interval[1] < 1
+    }
     slow = rate.theory is not None and rate.slope > rate.theory + rate.margin
     if slow and rate.explained_by_reference and not helping:
         cause = "n too small"
@@ -136,4 +153,6 @@ def diagnose_rate(
     if isinstance(problem, RegressionProblem) and not rate.failed:
         parts = bias_variance(problem, estimator, n=n, replicates=replicates, seed=seed)
     train_loss = rows["train_loss"].mean() if "train_loss" in rows else math.nan
-    return Diagnosis(rate, cause, changes, parts, train_loss, getattr(problem, "noise", math.nan) ** 2)
+    return Diagnosis(
+        rate, cause, changes, parts, train_loss, getattr(problem, "noise", math.nan) ** 2
+    )

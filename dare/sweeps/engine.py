@@ -6,10 +6,11 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from dare.catalogue import problem_class
 from dare.rates.benchmarks import benchmarks
 from dare.sweeps import store
 from dare.sweeps.execute import run_locally, run_on_cluster
-from dare.sweeps.plan import REPLICATES, SIZES, Cell, Experiment
+from dare.sweeps.plan import METHODS, REPLICATES, SIZES, Cell, Experiment
 from dare.sweeps.progress import in_notebook, progress_bar
 from dare.sweeps.result import Result, publish, table_of
 from dare.sweeps.settings import machine, merge, settings_of
@@ -56,6 +57,18 @@ def sweep(
     """
     experiment = Experiment.of(problem, estimator, sizes, replicates, seed)
     return run(experiment, out=out, client=client, shard=shard, progress=progress)
+
+
+def adapt(
+    scenario: Any = "translation", methods: Any = METHODS, *arguments: Any, **options: Any
+) -> Result:
+    """`sweep` for domain adaptation. Scenarios and methods may be given by name.
+
+    The table's `risk` is R_T, and the terms of the bounds stand beside it.
+    """
+    if isinstance(scenario, str):
+        scenario = problem_class(scenario, "adaptation")()
+    return sweep(scenario, methods, *arguments, **options)
 
 
 def run(

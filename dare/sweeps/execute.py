@@ -81,7 +81,9 @@ def run_on_cluster(tasks: Sequence[Task], client: Any) -> Iterator[list[Row]]:
 
     with contextlib.ExitStack() as stack:
         if isinstance(client, str):
-            client = stack.enter_context(distributed.Client(client, set_as_default=False, timeout=10))
+            client = stack.enter_context(
+                distributed.Client(client, set_as_default=False, timeout=10)
+            )
         waiting = (client.submit(_run_remotely, task, pure=False) for task in tasks)
         running = distributed.as_completed(list(itertools.islice(waiting, 2048)), loop=client.loop)
         stack.callback(lambda: client.cancel(list(running.futures)))

@@ -106,7 +106,9 @@ def _function_parts(function: types.FunctionType) -> Iterator[Any]:
     for code in _codes(function.__code__):
         yield code.co_code, code.co_names
         yield [c for c in code.co_consts if not isinstance(c, types.CodeType)]
-        read = [function.__globals__[name] for name in code.co_names if name in function.__globals__]
+        read = [
+            function.__globals__[name] for name in code.co_names if name in function.__globals__
+        ]
         yield read
         for module in read:
             if isinstance(module, types.ModuleType) and not _installed(module.__name__):

@@ -7,6 +7,8 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from dare import checks, devices
+from dare.adaptation.foreign import Skada
+from dare.catalogue import estimator_class
 from dare.checks import InputError
 from dare.estimators.base import Estimator, JaxEstimator
 from dare.estimators.foreign import as_estimator
@@ -14,6 +16,8 @@ from dare.problems.base import Keys, Problem
 
 SIZES = tuple(2**k for k in range(8, 15))
 REPLICATES = 16
+ESTIMATORS = "mlp", "sieve"
+METHODS = "discrepancy", "oracle", "source-only"
 MAX_MEMORY = 2**34
 """The most bytes that one fit may need."""
 
@@ -52,7 +56,9 @@ class Experiment:
     seed: int
 
     @staticmethod
-    def of(problem: Any, estimator: Any, sizes: Iterable[int], replicates: int, seed: int) -> "Experiment":
+    def of(
+        problem: Any, estimator: Any, sizes: Iterable[int], replicates: int, seed: int
+    ) -> "Experiment":
         """Names the parts and checks them all, so that bad input is refused before any work."""
         problems, estimators = _listed("problem", problem), _listed("estimator", estimator)
         for each in problems:
@@ -66,7 +72,7 @@ class Experiment:
         checks.whole("replicates", replicates, 1, checks.MAX_REPLICATES)
         checks.whole("seed", seed, 0, 2**32 - 1)
         check_grid(len(problems) * len(estimators) * len(set(sizes)) * replicates)
-        estimators = [as_estimator(each) for each in estimators]
+        estimators = [adopt(each, problems[0].setting) for each in estimators]
         experiment = Experiment(
             _problem_names(problems),
             _estimator_names(estimators),
@@ -145,6 +151,15 @@ def check_grid(fits: int) -> None:
             f"the grid has {fits:,} fits, past the limit of {checks.MAX_FITS:,}; "
             "lower the replicates, or the number of sizes, problems or estimators"
         )
+
+
+def adopt(value: Any, setting: str) -> Estimator:
+    """A built-in estimator from its name, and a user's object in its wrapper."""
+    if isinstance(value, str):
+        return estimator_class(value, setting)()
+    if setting == "adaptation" and not isinstance(value, Estimator):
+        return Skada(value)
+    return as_estimator(value)
 
 
 def _listed(what: str, value: Any) -> list[Any]:

@@ -18,7 +18,9 @@ def in_notebook() -> bool:
 
 
 @contextlib.contextmanager
-def progress_bar(fits: int, cost: float, show: bool | None) -> Iterator[Callable[[int, float], None]]:
+def progress_bar(
+    fits: int, cost: float, show: bool | None
+) -> Iterator[Callable[[int, float], None]]:
     """A function to call with the fits, and their guessed cost, that have just ended."""
     started = logged = time.monotonic()
     done, spent = 0, 0.0

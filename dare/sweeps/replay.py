@@ -11,7 +11,6 @@ import dare
 from dare import checks
 from dare.catalogue import ESTIMATORS, METHODS, PROBLEMS, SCENARIOS
 from dare.checks import InputError
-
 from dare.problems.base import Draw, Keys
 from dare.sweeps.execute import Row, row_of
 from dare.sweeps.identity import describe
@@ -55,11 +54,16 @@ def replay(problem: Any, estimator: Any, *, n: int, replicate: int = 0, seed: in
 def rebuild(description: Mapping[str, Any], settings: Mapping[str, Any]) -> Any:
     """A built-in problem or estimator from its stored description."""
     if settings["dare"] != dare.__version__:
-        raise InputError(f"this run was made by dare {settings['dare']}; install that to repeat its fits")
+        raise InputError(
+            f"this run was made by dare {settings['dare']}; install that to repeat its fits"
+        )
     built_in = (*PROBLEMS.values(), *SCENARIOS.values(), *ESTIMATORS.values(), *METHODS.values())
     classes = {describe(cls)["class"]: cls for cls in built_in}
     fields = {key: value for key, value in description.items() if key != "class"}
-    nested = any(isinstance(v, dict) or (isinstance(v, list) and dict in map(type, v)) for v in fields.values())
+    nested = any(
+        isinstance(v, dict) or (isinstance(v, list) and dict in map(type, v))
+        for v in fields.values()
+    )
     if description["class"] not in classes or nested:
         raise InputError(
             "a run does not store your own functions or objects; call dare.sweep again with the "

@@ -76,7 +76,9 @@ class Result:
     def rows(self, name: str | None = None) -> pd.DataFrame:
         """The part of the table that belongs to one curve."""
         problem, estimator = self.locate(name)
-        return self.table[(self.table["problem"] == problem) & (self.table["estimator"] == estimator)]
+        return self.table[
+            (self.table["problem"] == problem) & (self.table["estimator"] == estimator)
+        ]
 
     def rate(self, name: str | None = None, **options: Any) -> Rate:
         """The rate of one curve. The options are `fit_rate`'s: `window`, `margin` and `column`."""
@@ -86,7 +88,9 @@ class Result:
 
     def summary(self, **options: Any) -> "Summary":
         """The rates of all curves, to print or to export."""
-        return Summary.of({name: functools.partial(self.rate, name, **options) for name in self.curves})
+        return Summary.of(
+            {name: functools.partial(self.rate, name, **options) for name in self.curves}
+        )
 
     def compare(self, first: str, second: str, *, window: Window | None = None) -> Comparison:
         """The first curve's slope minus the second's, with a paired interval."""
@@ -103,7 +107,9 @@ class Result:
         means = means.reindex(columns=list(self.settings["problems"]))
         return means.max(axis=1, skipna=False).unstack("estimator")
 
-    def plot(self, ax: "Axes | None" = None, *, names: Sequence[str] = (), **options: Any) -> "Axes":
+    def plot(
+        self, ax: "Axes | None" = None, *, names: Sequence[str] = (), **options: Any
+    ) -> "Axes":
         """Draws the curves, or those in `names`, on a given or a new Axes, and returns it."""
         from dare.report.plots import plot_rates
 
@@ -136,7 +142,9 @@ class Result:
         if self.experiment:
             return self.experiment.problems[problem], self.experiment.estimators[estimator]
         described = self.settings["problems"][problem]["settings"]
-        return rebuild(described, self.settings), rebuild(self.settings["estimators"][estimator], self.settings)
+        return rebuild(described, self.settings), rebuild(
+            self.settings["estimators"][estimator], self.settings
+        )
 
     def __str__(self) -> str:
         return "\n".join([str(self.summary()), *self.caveats()])
@@ -148,7 +156,9 @@ class Result:
         lines = [f"Unfinished: {self.missing} fits have not been run."] if self.missing else []
         failed = self.table[self.table["status"] != "ok"]
         for (estimator, status), rows in failed.groupby(["estimator", "status"], sort=False):
-            lines.append(f"{estimator}: {len(rows)} fits have status {status!r}: {rows['reason'].iloc[0]}")
+            lines.append(
+                f"{estimator}: {len(rows)} fits have status {status!r}: {rows['reason'].iloc[0]}"
+            )
         for path in self.table["path"].dropna().unique() if "path" in self.table else ():
             if path not in ("xla", "fused"):
                 lines.append(f"Networks were trained through {path}.")
@@ -164,7 +174,8 @@ class Result:
 def table_of(rows: Sequence[Row], settings: Mapping[str, Any]) -> pd.DataFrame:
     """Rows as a table, each once, in an order that does not depend on when they ended."""
     places = {
-        part: {name: i for i, name in enumerate(settings[part])} for part in ("problems", "estimators")
+        part: {name: i for i, name in enumerate(settings[part])}
+        for part in ("problems", "estimators")
     }
 
     def place(row: Row) -> tuple[int, ...]:

@@ -49,7 +49,9 @@ def settings_of(experiment: Experiment) -> Settings:
     }
 
 
-def merge(stored: Settings | None, experiment: Experiment, folder: Path) -> tuple[Settings, Experiment]:
+def merge(
+    stored: Settings | None, experiment: Experiment, folder: Path
+) -> tuple[Settings, Experiment]:
     """The settings of both together, and the experiment under the names already stored.
 
     Sizes, replicates and estimators may be added or left out, and so may problems, but not both

@@ -54,7 +54,9 @@ def read_settings(folder: Path) -> Settings:
     except (ValueError, KeyError, TypeError):
         raise InputError(f"{folder / 'run.json'} is damaged, or was not written by dare") from None
     if version != FORMAT:
-        raise InputError(f"{folder} has format {version}, but this dare reads {FORMAT}; upgrade dare")
+        raise InputError(
+            f"{folder} has format {version}, but this dare reads {FORMAT}; upgrade dare"
+        )
     return settings
 
 

@@ -1,0 +1,207 @@
+"""The command line. It parses, calls the library and prints. Heavy imports wait for a command."""
+
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+import dare
+from dare.checks import InputError
+
+app = typer.Typer(
+    help="Does this estimator reach the rate that the theory promises, and if not, why not?",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+SpecFile = Annotated[Path | None, Argument(metavar="[SPEC.toml]", help="Flags override it.")]
+Betas = Annotated[
+    list[float] | None, Option(help="The smoothness β. Repeat for a grid. [default: 1]")
+]
+Dims = Annotated[list[int] | None, Option(help="The dimension d. Repeat for a grid.")]
+FeatureDims = Annotated[list[int] | None, Option(help="The dimension d_g of the features.")]
+Noises = Annotated[list[float] | None, Option(help="The noise level σ. [default: 1]")]
+Radii = Annotated[list[float] | None, Option(help="The radius K of the Hölder ball.")]
+Smallest = Annotated[int | None, Option(help="The smallest n. Sizes double. [default: 256]")]
+Largest = Annotated[int | None, Option(help="The largest n. [default: 16384]")]
+Replicates = Annotated[int | None, Option(help="Independent repeats. [default: 16]")]
+Seed = Annotated[int | None, Option(help="The source of all randomness. [default: 0]")]
+Settings = Annotated[
+    list[str] | None,
+    Option("--set", metavar="PART.KEY=VALUE", help="Any other setting, such as mlp.width=32."),
+]
+Out = Annotated[
+    Path | None,
+    Option(help="The run's folder, resumed if it exists. [default: a new one in runs/]"),
+]
+Json = Annotated[bool, Option("--json", help="Print only a JSON list, with an object per curve.")]
+DryRun = Annotated[
+    bool, Option("--dry-run", help="Only count the fits and estimate time and memory.")
+]
+Shard = Annotated[
+    str | None, Option(metavar="I/K", help="Run the I-th of K parts, from 1, into a shared --out.")
+]
+Scheduler = Annotated[str | None, Option(help="The address of a Dask scheduler to run on.")]
+Diagnose = Annotated[
+    bool | None, Option(help="Run more fits to find what limits each curve. [default: if slower]")
+]
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"dare {dare.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, Option("--version", callback=_show_version, help="Show the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+def _simulate(setting: str, flags: dict[str, Any]) -> None:
+    from dare.cli.simulate import simulate
+
+    simulate(setting, flags)
+
+
+@app.command()
+def sweep(
+    spec: SpecFile = None,
+    problem: Annotated[
+        str | None,
+        Option(
+            help="holder, least-favourable, composition or additive. [default: holder, with d = 2]"
+        ),
+    ] = None,
+    estimator: Annotated[
+        list[str] | None,
+        Option(
+            help="mlp, sieve, sparse, local-polynomial, knn, kernel-ridge or module:name. Repeat for several. [default: mlp, sieve]"
+        ),
+    ] = None,
+    beta: Betas = None,
+    dim: Dims = None,
+    feature_dim: FeatureDims = None,
+    noise: Noises = None,
+    radius: Radii = None,
+    n_min: Smallest = None,
+    n_max: Largest = None,
+    replicates: Replicates = None,
+    seed: Seed = None,
+    settings: Settings = None,
+    out: Out = None,
+    json: Json = False,
+    dry_run: DryRun = False,
+    shard: Shard = None,
+    scheduler: Scheduler = None,
+    diagnose: Diagnose = None,
+) -> None:
+    """Measure regression rates against −2β/(2β+d)."""
+    _simulate("regression", locals())
+
+
+@app.command()
+def adapt(
+    spec: SpecFile = None,
+    scenario: Annotated[
+        str | None,
+        Option(
+            help="translation, nuisance, covariate-shift, mirror or impossible. [default: translation]"
+        ),
+    ] = None,
+    method: Annotated[
+        list[str] | None,
+        Option(
+            help="discrepancy, oracle, source-only, dann, mdd, importance-weighting, semi-supervised or module:name. Repeat for several. [default: the first three]"
+        ),
+    ] = None,
+    c_d: Annotated[
+        list[float] | None, Option(help="The constant C_d ≥ 1. Repeat for a grid. [default: 2]")
+    ] = None,
+    beta: Betas = None,
+    dim: Dims = None,
+    feature_dim: FeatureDims = None,
+    noise: Noises = None,
+    radius: Radii = None,
+    n_min: Smallest = None,
+    n_max: Largest = None,
+    replicates: Replicates = None,
+    seed: Seed = None,
+    settings: Settings = None,
+    out: Out = None,
+    json: Json = False,
+    dry_run: DryRun = False,
+    shard: Shard = None,
+    scheduler: Scheduler = None,
+) -> None:
+    """Measure target risks under unsupervised domain adaptation."""
+    _simulate("adaptation", locals())
+
+
+@app.command()
+def fit(
+    source: Annotated[
+        Path, Argument(metavar="FILE_OR_RUN", help="CSV, TSV, Parquet or a run's folder.")
+    ],
+    beta: Annotated[float | None, Option(help="With --dim, gives the theory.")] = None,
+    dim: Annotated[int | None, Option(help="The dimension d in the theory.")] = None,
+    theory: Annotated[float | None, Option(help="The predicted slope itself.")] = None,
+    n_min: Annotated[int | None, Option(help="The smallest n to use.")] = None,
+    n_max: Annotated[int | None, Option(help="The largest n to use.")] = None,
+    margin: Annotated[float, Option(help="How near to theory counts as matching.")] = 0.05,
+    n_column: Annotated[str | None, Option(help="The column of sample sizes.")] = None,
+    risk_column: Annotated[str | None, Option(help="The column to fit.")] = None,
+    replicate_column: Annotated[
+        str | None, Option(help="The column that names replicates.")
+    ] = None,
+    by: Annotated[list[str] | None, Option(help="A column that names curves, or 'none'.")] = None,
+    decimal: Annotated[str | None, Option(help="The decimal mark, if it is ambiguous.")] = None,
+    shapes: Annotated[
+        bool, Option("--shapes", help="Also fit a floor and a logarithmic factor.")
+    ] = False,
+    plot: Annotated[Path | None, Option(help="A new .png or .pdf file for the figure.")] = None,
+    json: Json = False,
+) -> None:
+    """Fit rates to a stored run or to any table of risks."""
+    flags = locals()
+    from dare.cli.fit import fit_file
+
+    fit_file(flags)
+
+
+@app.command()
+def figures(
+    run: Annotated[
+        Path | None, Argument(metavar="[RUN]", help="Draw this run, not the paper's set.")
+    ] = None,
+    recompute: Annotated[
+        str | None,
+        Option(metavar="quick|full", help="Run the specs first, into runs/figures-SIZE."),
+    ] = None,
+    experiments: Annotated[Path, Option(help="The folder of specs and stored tables.")] = Path(
+        "experiments"
+    ),
+    out: Annotated[
+        Path | None, Option(help="Where to write. [default: figures/, or the run]")
+    ] = None,
+) -> None:
+    """Redraw the figures from stored tables, as PDF and PNG."""
+    from dare.cli.figures import draw
+
+    draw(run, recompute, experiments, out)
+
+
+def main() -> None:
+    """Bad input and a failing disk end with a message, not a traceback."""
+    try:
+        app()
+    except (InputError, OSError) as error:
+        sys.exit(f"Error: {error}")

@@ -1,0 +1,164 @@
+"""`dare sweep` and `dare adapt`."""
+
+import datetime
+import itertools
+import json
+import os
+import re
+import signal
+import sys
+from pathlib import Path
+from typing import Any
+
+import jax
+import typer
+
+from dare import devices
+from dare.checks import InputError
+from dare.reading.spec import Spec
+from dare.report.folder import write_report
+from dare.report.tables import plain_table, terms_table
+from dare.sweeps import engine
+from dare.sweeps.plan import Experiment
+from dare.sweeps.result import Result, load
+
+MAX_COLUMNS = 4
+
+
+def keep_compiled_code() -> None:
+    """Keeps compiled code between runs, in JAX's own cache folder if the user has set one."""
+    if not jax.config.jax_compilation_cache_dir:  # type: ignore[attr-defined]
+        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        try:
+            (home / "dare").mkdir(parents=True, exist_ok=True)
+        except OSError:
+            return
+        jax.config.update("jax_compilation_cache_dir", str(home / "dare"))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+def simulate(setting: str, flags: dict[str, Any]) -> None:
+    def given(*names: str) -> dict[str, Any]:
+        return {name: flags[name] for name in names if flags.get(name) is not None}
+
+    keep_compiled_code()
+    spec = Spec.read(flags["spec"], setting)
+    problem = given("beta", "dim", "feature_dim", "noise", "radius")
+    problem |= {"kind": kind for kind in given("problem", "scenario").values()}
+    names = flags.get("estimator") or flags.get("method") or []
+    numbers = given("n_min", "n_max", "replicates", "seed")
+    spec.override(numbers, problem, names, flags["settings"] or [], flags.get("c_d") or [])
+    experiment, out = spec.experiment(), flags["out"] or spec.out
+    shard = _shard(flags["shard"], out)
+    if flags["dry_run"]:
+        _dry_run(experiment, out, shard, flags["json"])
+        return
+    out = out or _new_folder("adapt" if setting == "adaptation" else "sweep")
+    # A batch system ends a job with SIGTERM.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        result = engine.run(
+            experiment, out=out, client=flags["scheduler"], shard=shard, progress=True
+        )
+    except engine.Interrupted as stop:
+        print(
+            f"Interrupted: {stop}. To resume, run the same command with --out {out}",
+            file=sys.stderr,
+        )
+        raise typer.Exit(130) from None
+    files = write_report(load(out), out)
+    diagnose = False if flags["shard"] or flags["scheduler"] or setting == "adaptation" else None
+    _print(result, flags["json"], diagnose if flags.get("diagnose") is None else flags["diagnose"])
+    print(
+        f"\nTable: {out / 'risks.csv'}",
+        *(f"Plot:  {f}" for f in files if f.suffix == ".png"),
+        sep="\n",
+        file=sys.stderr if flags["json"] else sys.stdout,
+    )
+    if len(result.table) and (result.table["status"] != "ok").all():
+        raise InputError(f"every fit failed: {result.table['reason'].iloc[0]}")
+
+
+def _print(result: Result, as_json: bool, diagnose: bool | None) -> None:
+    summary = result.summary()
+    slower = [name for name, rate in summary.rates.items() if rate.verdict == "slower"]
+    names = summary.rates if diagnose else slower[:2] if diagnose is None else []
+    diagnoses = {}
+    for name in names:
+        print(f"Diagnosing {name}; --no-diagnose skips this.", file=sys.stderr)
+        diagnoses[name] = result.diagnose(name)
+    if as_json:
+        records = summary.records()
+        for record in records:
+            if diagnosis := diagnoses.get(record["estimator"]):
+                record |= {"cause": diagnosis.cause, "diagnosis": str(diagnosis)}
+        print(json.dumps(records, indent=1))
+        print(*result.caveats(), sep="\n", end="\n" * bool(result.caveats()), file=sys.stderr)
+        return
+    settings = result.settings
+    if len(settings["problems"]) == 1:
+        print(
+            f"{next(iter(settings['problems']))}, {settings['replicates']} replicates, seed {settings['seed']}\n"
+        )
+    if 0 < len(summary.rates) <= MAX_COLUMNS:
+        multiples = any(rate.reference for rate in summary.rates.values())
+        print(f"Mean risk{', its multiple of the reference,' * multiples} and (local slope)")
+        print(plain_table(summary.by_size()), end="\n\n")
+    if "joint_risk" in result.table:
+        print(f"Mean terms of the bounds at n = {settings['sizes'][-1]}")
+        print(
+            plain_table(terms_table({name: result.rows(name) for name in result.curves})),
+            end="\n\n",
+        )
+    print(result, *(f"\n{name}. {diagnosis}" for name, diagnosis in diagnoses.items()), sep="\n")
+
+
+def _shard(text: str | None, out: Path | None) -> tuple[int, int]:
+    if text is None:
+        return 1, 1
+    if not (match := re.fullmatch(r"\s*(\d+)\s*/\s*(\d+)\s*", text)):
+        raise InputError(f"--shard is {text!r}; write it like 3/10")
+    if out is None:
+        raise InputError("--shard needs --out, the folder that all shards share")
+    if not 1 <= int(match[1]) <= int(match[2]):
+        raise InputError(
+            f"--shard is {text}; shards count from 1/{match[2]} to {match[2]}/{match[2]}"
+        )
+    return int(match[1]), int(match[2])
+
+
+def _new_folder(stem: str) -> Path:
+    for number in itertools.count(1):
+        folder = Path("runs") / f"{stem}-{number:03d}"
+        try:
+            folder.mkdir(parents=True)
+        except FileExistsError:
+            continue
+        return folder
+    raise AssertionError
+
+
+def _dry_run(
+    experiment: Experiment, out: Path | None, shard: tuple[int, int], as_json: bool
+) -> None:
+    experiment, missing = engine.outstanding(experiment, out, shard)
+    threads = devices.threads(experiment.memory(), batched=False)
+    seconds = round(5 + sum(task.cost for task in experiment.tasks(missing)) / threads)
+    gigabytes = round(0.7 + threads * experiment.memory() / 2**30, 1)
+    fits = len(experiment.cells(shard))
+    if as_json:
+        print(
+            json.dumps(
+                {"fits": fits, "to_run": len(missing), "seconds": seconds, "gigabytes": gigabytes}
+            )
+        )
+        return
+    parts = experiment.problems, experiment.estimators, experiment.sizes
+    print(
+        "{} problems × {} estimators × {} sizes".format(*map(len, parts)),
+        f"× {experiment.replicates} replicates",
+    )
+    print(f"{fits} fits, of which {len(missing)} are still to run")
+    print(
+        f"Estimated time {datetime.timedelta(seconds=seconds)} and memory {gigabytes} GB on {threads} CPU cores"
+    )

@@ -1,0 +1,271 @@
+"""The adaptation scenarios. Each knows its g₀, f_s and f_t."""
+
+import dataclasses
+import math
+from typing import Any, get_args
+
+import jax
+import numpy as np
+from jaxtyping import PRNGKeyArray
+
+from dare import checks
+from dare.checks import InputError
+from dare.problems.adaptation import Family, Sampler, Scenario, World
+from dare.problems.base import Hints, Keys
+from dare.problems.holder import check_smoothness
+from dare.problems.regression import Function
+from dare.problems.series import rough_ladder
+from dare.theory import minimax_exponent
+
+MAX_FEATURE_DIM = 4
+
+
+def _uniform(key: PRNGKeyArray, *shape: int) -> np.ndarray:
+    return np.array(jax.random.uniform(key, shape))
+
+
+@dataclasses.dataclass(frozen=True)
+class _HolderScenario(Scenario):
+    """f_s is a rough target as in `Holder`, on features in [0,1]^d_g. Here d = d_g."""
+
+    beta: float = 1.0
+    dim: int | None = None
+    feature_dim: int | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in "dim", "feature_dim":
+            if getattr(self, name) is not None:
+                checks.whole(name, getattr(self, name), 1, checks.MAX_DIM)
+        dim, feature_dim = self._dimensions()
+        checks.whole("feature_dim", feature_dim, 1, MAX_FEATURE_DIM)
+        check_smoothness(self.beta, feature_dim)
+        object.__setattr__(self, "dim", dim)
+        object.__setattr__(self, "feature_dim", feature_dim if feature_dim < dim else None)
+
+    def _dimensions(self) -> tuple[int, int]:
+        if self.dim and self.feature_dim and self.dim != self.feature_dim:
+            raise InputError(f"{self.kind} has dim = feature_dim; give one of them")
+        return (self.dim or self.feature_dim or 1,) * 2
+
+    @property
+    def hints(self) -> Hints:
+        return Hints(self.beta, self.feature_dim or self.inputs)
+
+    def _outer(self, key: PRNGKeyArray, radius: float | None = None) -> Function:
+        return rough_ladder(self.beta, self.hints.dim, radius).draw(key)
+
+    def _moved(
+        self, key: PRNGKeyArray, source: Function, target: Function, mirrored: bool
+    ) -> World:
+        """The unit cube, and a copy shifted by 1.5 to 2.5 along x₁ and up to ½ along the rest."""
+        dim = self.inputs
+        shift = _uniform(key, dim) - 0.5
+        shift[0] += 2 + mirrored
+        signs = np.where(np.arange(dim) == 0, -1 if mirrored else 1, 1).astype(shift.dtype)
+
+        def features(x: Any) -> np.ndarray:
+            x = np.asarray(x)
+            return np.where(x[:, :1] > 1.25, signs * (x - shift), x)
+
+        return World(
+            lambda key, n: _uniform(key, n, dim),
+            lambda key, n: signs * _uniform(key, n, dim) + shift,
+            lambda x: source(features(x)),
+            lambda x: target(features(x)),
+            features,
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class Translation(_HolderScenario):
+    """Disjoint supports. The target domain is the source's, moved by an unknown shift; f_t = f_s."""
+
+    kind = "translation"
+    family = "translation"
+
+    def truth(self, key: PRNGKeyArray) -> World:
+        for_outer, for_shift = jax.random.split(key)
+        outer = self._outer(for_outer)
+        return self._moved(for_shift, outer, outer, mirrored=False)
+
+
+@dataclasses.dataclass(frozen=True)
+class Mirror(_HolderScenario):
+    """A translation that, by the toss of a coin, also mirrors x₁.
+
+    The features are uniform, so both maps align the domains equally well. Only one is g₀.
+    """
+
+    kind = "mirror"
+    family = "reflection"
+
+    def truth(self, key: PRNGKeyArray) -> World:
+        for_outer, for_shift, for_coin = jax.random.split(key, 3)
+        outer = self._outer(for_outer)
+        return self._moved(for_shift, outer, outer, mirrored=bool(_uniform(for_coin) < 0.5))
+
+
+@dataclasses.dataclass(frozen=True)
+class Impossible(_HolderScenario):
+    """Theorem 2: two translations with identical observable data, and f_t = f_s or −f_s.
+
+    f_s is 2K/3 plus a rough function of norm K/3. So both f_t lie in C^β(K) and are at least K/3
+    from zero everywhere, and any prediction has a risk of K²/9 or more in one of the worlds.
+
+    Attributes:
+        radius: K.
+        world: The sign of f_t, 1 or −1. The default is the hard one for a method that trusts f_s.
+    """
+
+    kind = "impossible"
+    family = "translation"
+    radius: float = dataclasses.field(default=1.0, kw_only=True)
+    world: int = dataclasses.field(default=-1, kw_only=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        checks.real("radius", self.radius, 0, above=True)
+        if self.world not in (1, -1):
+            raise InputError(f"world is {self.world!r}; give 1 or -1")
+
+    def truth(self, key: PRNGKeyArray) -> World:
+        for_outer, for_shift = jax.random.split(key)
+        rough = self._outer(for_outer, self.radius / 3)
+
+        def outer(z: Any) -> np.ndarray:
+            return 2 * self.radius / 3 + np.asarray(rough(z))
+
+        return self._moved(for_shift, outer, lambda z: self.world * outer(z), mirrored=False)
+
+
+@dataclasses.dataclass(frozen=True)
+class Nuisance(_HolderScenario):
+    """x holds the features z and, in random places, d − d_g coordinates that mislead.
+
+    With s = tanh(f_s(z)/2), each is ½ + 0.2 s in the source and ½ − 0.45 s in the target, plus
+    uniform noise within ±0.001. So in the source they predict y as well as z does, and by a
+    smoother function: only the target's inputs can tell. By default d_g = 1 and d = d_g + 2.
+    """
+
+    kind = "nuisance"
+    family = "network"
+
+    def _dimensions(self) -> tuple[int, int]:
+        feature_dim = self.feature_dim or 1
+        if self.dim is not None and self.dim <= feature_dim:
+            raise InputError(
+                f"dim is {self.dim}; nuisance needs it above feature_dim = {feature_dim}"
+            )
+        return self.dim or feature_dim + 2, feature_dim
+
+    @property
+    def ambient_theory(self) -> float:
+        return minimax_exponent(self.beta, self.inputs)
+
+    def truth(self, key: PRNGKeyArray) -> World:
+        for_outer, for_places = jax.random.split(key)
+        outer, order = self._outer(for_outer), np.argsort(_uniform(for_places, self.inputs))
+        true, misleading = order[: self.hints.dim], order[self.hints.dim :]
+
+        def features(x: Any) -> np.ndarray:
+            return np.asarray(x)[:, true]
+
+        def function(x: Any) -> np.ndarray:
+            return np.asarray(outer(features(x)))
+
+        def sample(key: PRNGKeyArray, n: int, slope: float) -> np.ndarray:
+            x = _uniform(key, n, self.inputs)
+            signal = np.tanh(function(x) / 2)[:, None]
+            x[:, misleading] = 0.499 + 0.002 * x[:, misleading] + slope * signal
+            return x
+
+        return World(
+            lambda key, n: sample(key, n, 0.2),
+            lambda key, n: sample(key, n, -0.45),
+            function,
+            function,
+            features,
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class CovariateShift(_HolderScenario):
+    """One cube and one function. The target is uniform, and the source's density is linear in x₁.
+
+    g is the identity, so the features are not aligned: d̂ still vanishes if `ratio` < C_d.
+
+    Attributes:
+        ratio: The largest ratio of the target's density to the source's, or `unbounded`.
+    """
+
+    kind = "covariate-shift"
+    family = "identity"
+    ratio: float | str = dataclasses.field(default=1.5, kw_only=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.ratio in (math.inf, "unbounded"):
+            object.__setattr__(self, "ratio", "unbounded")
+        else:
+            checks.real("ratio (a number, or 'unbounded')", self.ratio, 1)
+
+    def truth(self, key: PRNGKeyArray) -> World:
+        outer, low = self._outer(key), 0.0 if self.ratio == "unbounded" else 1 / float(self.ratio)
+
+        def source(key: PRNGKeyArray, n: int) -> np.ndarray:
+            x = _uniform(key, n, self.inputs)
+            # The inverse of the distribution function low·t + (1 − low)·t².
+            x[:, 0] *= 2 / (low + np.sqrt(low**2 + 4 * (1 - low) * x[:, 0] + 1e-30))
+            return x
+
+        return World(source, lambda key, n: _uniform(key, n, self.inputs), outer, outer, np.asarray)
+
+
+@dataclasses.dataclass(frozen=True)
+class Domains(Scenario):
+    """Your own scenario.
+
+    Attributes:
+        source: `source(key, n)` draws [n, dim] inputs, using only the JAX key for randomness.
+        target: The same for the target domain.
+        f: The source's regression function, from [n, dim] to [n].
+        dim: The dimension d.
+        target_f: The target's regression function. By default `f`.
+        features: g₀, from [n, dim] to [n, feature_dim]. Only the oracle needs it.
+        feature_dim: d_g, at most 4. By default `dim`.
+        beta: The smoothness that you claim. It gives the sweep a theory.
+        family: The class G: `identity`, `translation`, `reflection` or `network`.
+    """
+
+    kind = "domains"
+    source: Sampler
+    target: Sampler
+    f: Function
+    dim: int = 1
+    _: dataclasses.KW_ONLY
+    target_f: Function | None = None
+    features: Function | None = None
+    feature_dim: int | None = None
+    beta: float | None = None
+    family: Family = "network"  # type: ignore[misc]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        checks.whole("dim", self.dim, 1, checks.MAX_DIM)
+        checks.whole("feature_dim", self.hints.dim, 1, min(self.dim, MAX_FEATURE_DIM))
+        checks.one_of("family", self.family, get_args(Family))
+        if self.beta is not None:
+            checks.real("beta", self.beta, 0, above=True)
+        if not all(map(callable, (self.source, self.target, self.f, self.target_f or self.f))):
+            raise InputError("source, target, f and target_f must be functions")
+
+    @property
+    def hints(self) -> Hints:
+        return Hints(self.beta, self.dim if self.feature_dim is None else self.feature_dim)
+
+    def truth(self, key: PRNGKeyArray) -> World:
+        return World(self.source, self.target, self.f, self.target_f or self.f, self.features)
+
+    def check(self, keys: Keys) -> None:
+        self.draw(keys, 1)

@@ -1,0 +1,284 @@
+"""A TOML file, with overrides, as an experiment. A list in place of a setting is a grid."""
+
+import dataclasses
+import inspect
+import itertools
+import math
+import pkgutil
+import sys
+import tomllib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from dare import checks
+from dare.catalogue import estimator_class, problem_class
+from dare.checks import InputError
+from dare.estimators.base import Estimator
+from dare.reading import normal, read_text
+from dare.sweeps import plan
+from dare.sweeps.plan import Experiment
+
+Table = dict[str, Any]
+NUMBERS = "sizes", "n_min", "n_max", "replicates", "seed"
+SECTIONS = {"regression": ("problem", "estimator"), "adaptation": ("scenario", "method")}
+DEFAULTS = {
+    "regression": (["holder"], plan.ESTIMATORS),
+    "adaptation": (["translation"], plan.METHODS),
+}
+FUNCTIONS = "f", "target_f", "source", "target", "features", "train", "predict"
+SEQUENCES = "betas", "active"
+
+
+@dataclasses.dataclass
+class Spec:
+    """An experiment as plain tables, which flags may still change."""
+
+    setting: str
+    numbers: Table
+    problems: list[Table]
+    estimators: list[Table]
+    out: Path | None = None
+
+    @staticmethod
+    def read(path: Path | None, setting: str | None = None) -> "Spec":
+        """The file, or the defaults. Modules beside it, or in the current folder, can be imported."""
+        for folder in (Path.cwd(), *([path.resolve().parent] if path else [])):
+            if str(folder) not in sys.path:
+                sys.path.append(str(folder))
+        try:
+            top = _normalised(tomllib.loads(read_text(path)) if path else {})
+        except tomllib.TOMLDecodeError as error:
+            raise InputError(f"{path} is not valid TOML: {error}") from None
+        named = [each for each, sections in SECTIONS.items() if top.keys() & set(sections)]
+        if len({*named, *filter(None, [setting])}) > 1:
+            raise InputError(
+                "problem and estimator are for 'dare sweep', and scenario and method for 'dare adapt'"
+            )
+        setting = setting or (named or ["regression"])[0]
+        for key in top:
+            checks.one_of("key", key, (*NUMBERS, "out", *SECTIONS[setting]))
+        problems, estimators = (
+            _tables(section, top.get(section, list(default)))
+            for section, default in zip(SECTIONS[setting], DEFAULTS[setting], strict=True)
+        )
+        if not isinstance(top.get("out", ""), str):
+            raise InputError(f"out is {top['out']!r}; give a folder in quotes")
+        numbers = {key: top[key] for key in NUMBERS if key in top}
+        return Spec(
+            setting, numbers, problems, estimators, Path(top["out"]) if "out" in top else None
+        )
+
+    def override(
+        self,
+        numbers: Table,
+        problem: Table,
+        names: list[str],
+        assignments: list[str],
+        c_d: list[float],
+    ) -> None:
+        """Applies flags. A named estimator keeps the settings that the file gives it."""
+        if numbers.keys() & {"n_min", "n_max"} and "sizes" in self.numbers:
+            sizes = self._sizes()
+            self.numbers |= {"n_min": min(sizes), "n_max": max(sizes)}
+            del self.numbers["sizes"]
+        self.numbers |= numbers
+        self.problems = [table | problem for table in self.problems]
+        if names:
+            chosen = (
+                [t for t in self.estimators if _answers_to(t, name)] or _tables("estimator", name)
+                for name in dict.fromkeys(names)
+            )
+            self.estimators = list(itertools.chain(*chosen))
+        for value in c_d:
+            checks.real("C_d", value, 1)
+        if c_d:
+            self.estimators = [t if "import" in t else t | {"c_d": c_d} for t in self.estimators]
+        for assignment in assignments:
+            self._assign(assignment)
+
+    def _assign(self, assignment: str) -> None:
+        place, equals, text = assignment.partition("=")
+        owner, _, key = place.strip().rpartition(".")
+        if not (equals and owner):
+            raise InputError(
+                f"--set {assignment}: write it like problem.design=tilted or mlp.width=32"
+            )
+        try:
+            value = tomllib.loads(f"value = {text}")["value"]
+        except tomllib.TOMLDecodeError:
+            value = text.strip()
+        section = SECTIONS[self.setting][0]
+        tables = (
+            self.problems
+            if owner == section
+            else [t for t in self.estimators if _answers_to(t, owner)]
+        )
+        if not tables:
+            known = (t.get("name") or t.get("kind") or t["import"] for t in self.estimators)
+            checks.one_of("part in --set", owner, (section, *map(str, known)))
+        for table in tables:
+            table[key if "import" in table else normal(key)] = value
+
+    def _sizes(self) -> Any:
+        if "sizes" in self.numbers:
+            if self.numbers.keys() & {"n_min", "n_max"}:
+                raise InputError("give either sizes, or n_min and n_max")
+            if not isinstance(self.numbers["sizes"], list) or not self.numbers["sizes"]:
+                raise InputError("sizes must be a list, such as [256, 1024, 4096]")
+            for n in self.numbers["sizes"]:
+                checks.whole("the sample size n", n, checks.MIN_SIZE, checks.MAX_SIZE)
+            return self.numbers["sizes"]
+        low, high = (
+            self.numbers.get("n_min", plan.SIZES[0]),
+            self.numbers.get("n_max", plan.SIZES[-1]),
+        )
+        checks.whole("n_min", low, checks.MIN_SIZE, checks.MAX_SIZE)
+        checks.whole("n_max", high, checks.MIN_SIZE, checks.MAX_SIZE)
+        if high < 2 * low:
+            raise InputError(
+                f"n_max is {high} and n_min {low}; a slope needs n_max of at least twice n_min"
+            )
+        return [low << k for k in range((high // low).bit_length())]
+
+    def experiment(self) -> Experiment:
+        sizes = self._sizes()
+        replicates, seed = (
+            self.numbers.get("replicates", plan.REPLICATES),
+            self.numbers.get("seed", 0),
+        )
+        checks.whole("replicates", replicates, 1, checks.MAX_REPLICATES)
+        counts = (
+            sum(math.prod(map(len, _axes(t).values())) for t in part)
+            for part in (self.problems, self.estimators)
+        )
+        plan.check_grid(math.prod(counts) * len(sizes) * replicates)
+        problems = [self._problem(point) for table in self.problems for point in _grid(table)]
+        estimators = [each for table in self.estimators for each in self._estimators(table)]
+        return Experiment.of(list(dict.fromkeys(problems)), estimators, sizes, replicates, seed)
+
+    def _problem(self, point: Table) -> Any:
+        kind = point.pop("kind", DEFAULTS[self.setting][0][0])
+        return _built_in(problem_class(_kind(kind), self.setting), point)
+
+    def _estimators(self, table: Table) -> Iterator[Estimator]:
+        varying = [
+            key
+            for key, values in _axes(table).items()
+            if len(values) > 1 and key not in ("kind", "import")
+        ]
+        for point in _grid(table):
+            name = point.pop("name", None)
+            label = f"({', '.join(f'{key}={point[key]}' for key in varying)})" if varying else ""
+            if "import" in point:
+                estimator = plan.adopt(_imported(point), self.setting)
+                name = name or (label and estimator.kind)
+            elif "kind" in point:
+                estimator = _built_in(
+                    estimator_class(_kind(point.pop("kind")), self.setting), point
+                )
+            else:
+                raise InputError(
+                    f"each {SECTIONS[self.setting][1]} needs a kind or an import, and has only {list(table)}"
+                )
+            yield dataclasses.replace(estimator, name=f"{name}{label}") if name else estimator
+
+
+def _kind(name: Any) -> str:
+    return normal(name).replace("_", "-")
+
+
+def _answers_to(table: Table, name: str) -> bool:
+    return name in (table.get("name"), table.get("import")) or _kind(name) == _kind(
+        table.get("kind")
+    )
+
+
+def _normalised(table: Mapping[str, Any], keep_case: bool = False) -> Table:
+    result: Table = {}
+    for key, value in table.items():
+        name = normal(key)
+        name = (
+            name.removesuffix("s")
+            if name.removesuffix("s") in itertools.chain(*SECTIONS.values())
+            else name
+        )
+        name = key if keep_case and name not in ("import", "name") else name
+        if name in result:
+            raise InputError(f"the key {name!r} is given twice")
+        result[name] = value
+    return result
+
+
+def _tables(section: str, value: Any) -> list[Table]:
+    tables = []
+    for entry in value if isinstance(value, list) else [value]:
+        if isinstance(entry, str):
+            entry = {"import" if {":", "."} & set(entry) else "kind": entry}
+        if not isinstance(entry, dict):
+            raise InputError(f"{section} is {entry!r}; give a name or a table")
+        tables.append(_normalised(entry, keep_case="import" in map(normal, entry)))
+    return tables
+
+
+def _axes(table: Table) -> dict[str, list[Any]]:
+    axes = {}
+    for key, value in table.items():
+        if value == []:
+            raise InputError(f"{key} is an empty list; give at least one value")
+        listed = isinstance(value, list) and (key not in SEQUENCES or isinstance(value[0], list))
+        axes[key] = value if listed else [value]
+    return axes
+
+
+def _grid(table: Table) -> Iterator[Table]:
+    axes = _axes(table)
+    return (dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values()))
+
+
+def _resolve(path: Any) -> Any:
+    try:
+        return pkgutil.resolve_name(path)
+    except Exception as error:
+        raise InputError(f"cannot import {path!r} (write it as module:name): {error}") from None
+
+
+def _value(value: Any) -> Any:
+    return (
+        _imported(_normalised(value, keep_case=True))
+        if isinstance(value, dict) and "import" in map(normal, value)
+        else value
+    )
+
+
+def _imported(table: Table) -> Any:
+    """Calls what `import` names with the other keys, unless it is a ready estimator."""
+    path, made = table["import"], _resolve(table["import"])
+    arguments = {key: _value(value) for key, value in table.items() if key != "import"}
+    if not arguments and not inspect.isclass(made) and (hasattr(made, "fit") or not callable(made)):
+        return made
+    try:
+        parameters = inspect.signature(made).parameters
+        if all(each.kind != each.VAR_KEYWORD for each in parameters.values()):
+            for key in arguments:
+                checks.one_of(f"setting of {path}", key, parameters)
+        return made(**arguments)
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(f"{path} failed with these settings: {error}") from None
+
+
+def _built_in(cls: Any, settings: Table) -> Any:
+    fields = {field.name: field for field in dataclasses.fields(cls)}
+    for key in settings:
+        checks.one_of(f"key of {cls.kind}", key, fields)
+    for name, field in fields.items():
+        if field.default is dataclasses.MISSING and name not in settings:
+            raise InputError(f"{cls.kind} needs the key {name!r}")
+    return cls(
+        **{
+            k: _resolve(v) if k in FUNCTIONS else _kind(v) if isinstance(v, str) else _value(v)
+            for k, v in settings.items()
+        }
+    )

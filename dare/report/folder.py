@@ -1,0 +1,51 @@
+"""The figures and tables that a run's folder holds beside its risks."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import matplotlib
+from matplotlib.figure import Figure
+
+from dare.report.plots import COLUMN, PAPER, literal, plot_atlas, plot_terms, rates_figure, render
+from dare.sweeps.store import replace
+
+if TYPE_CHECKING:
+    from dare.sweeps.result import Result
+
+MAX_CURVES = 24
+"""More than this would be unreadable in one picture, so only the atlas is drawn."""
+
+
+def save(figure: Figure, stem: Path) -> list[Path]:
+    """Writes a PNG and a PDF."""
+    paths = [stem.with_suffix(suffix) for suffix in (".png", ".pdf")]
+    for path in paths:
+        replace(path, render(figure, path.suffix[1:]))
+        figure.set_layout_engine("none")
+    return paths
+
+
+def write_report(result: "Result", folder: Path) -> list[Path]:
+    """Writes the figures, the slope tables and the methods paragraph. Returns the figures' paths."""
+    summary, figures = result.summary(), {}
+    if not summary.rates:
+        return []
+    folder.mkdir(parents=True, exist_ok=True)
+    replace(folder / "slopes.md", summary.markdown())
+    replace(folder / "slopes.tex", summary.latex())
+    replace(folder / "methods.txt", result.methods() + "\n")
+    if len(summary.rates) <= MAX_CURVES:
+        figures["rates"] = rates_figure(summary.rates)
+    with matplotlib.rc_context(PAPER):
+        if len({rate.theory for rate in summary.rates.values()} - {None}) > 1:
+            figures["atlas"] = Figure((COLUMN, 3.7), layout="constrained")
+            plot_atlas(result, figures["atlas"].subplots())
+        if "joint_risk" in result.table:
+            name = next(
+                name for name in result.curves if result.rows(name)["joint_risk"].notna().any()
+            )
+            figures["terms"] = Figure((COLUMN, 3.5), layout="constrained")
+            plot_terms(result.rows(name), figures["terms"].subplots()).set_title(
+                literal(name), wrap=True
+            )
+    return [path for name, figure in figures.items() for path in save(figure, folder / name)]
