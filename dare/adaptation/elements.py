@@ -13,8 +13,7 @@ import math
 from typing import Any, NamedTuple
 
 import numpy as np
-import scipy.linalg
-import scipy.optimize
+import scipy
 
 from dare.problems.base import Hints
 

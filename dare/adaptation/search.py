@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 import optax
-import scipy.optimize
+import scipy
 from jax import lax
 from jaxtyping import Array, PRNGKeyArray
 

@@ -1,12 +1,14 @@
 """`dare sweep` and `dare adapt`."""
 
 import datetime
+import importlib
 import itertools
 import json
 import os
 import re
 import signal
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +18,6 @@ import typer
 from dare import devices
 from dare.checks import InputError
 from dare.reading.spec import Spec
-from dare.report.folder import write_report
 from dare.report.tables import plain_table, terms_table
 from dare.sweeps import engine
 from dare.sweeps.plan import Experiment
@@ -56,6 +57,8 @@ def simulate(setting: str, flags: dict[str, Any]) -> None:
     out = out or _new_folder("adapt" if setting == "adaptation" else "sweep")
     # A batch system ends a job with SIGTERM.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # Importing matplotlib takes a while, so it overlaps the fits.
+    report = ThreadPoolExecutor(1).submit(importlib.import_module, "dare.report.folder")
     try:
         result = engine.run(
             experiment, out=out, client=flags["scheduler"], shard=shard, progress=True
@@ -66,7 +69,7 @@ def simulate(setting: str, flags: dict[str, Any]) -> None:
             file=sys.stderr,
         )
         raise typer.Exit(130) from None
-    files = write_report(load(out), out)
+    files = report.result().write_report(load(out), out)
     diagnose = False if flags["shard"] or flags["scheduler"] or setting == "adaptation" else None
     _print(result, flags["json"], diagnose if flags.get("diagnose") is None else flags["diagnose"])
     print(
@@ -143,7 +146,7 @@ def _dry_run(
 ) -> None:
     experiment, missing = engine.outstanding(experiment, out, shard)
     threads = devices.threads(experiment.memory(), batched=False)
-    seconds = round(5 + sum(task.cost for task in experiment.tasks(missing)) / threads)
+    seconds = round(5 + sum(task.cost for task in experiment.tasks(missing, threads)) / threads)
     gigabytes = round(0.7 + threads * experiment.memory() / 2**30, 1)
     fits = len(experiment.cells(shard))
     if as_json:

@@ -197,7 +197,7 @@ class MLP(JaxEstimator):
         return float(self.learning_rate or 6e-4 * (1 + 0.8 * ramp) / _fineness(n, hints))
 
     def capacity(self, n: int) -> int:
-        return next(rows for rows in (2**16, 2**18, 2**20, checks.MAX_SIZE) if n <= rows)
+        return next(rows for rows in (2**14, 2**16, 2**18, 2**20, checks.MAX_SIZE) if n <= rows)
 
     def _rank(self, dim: int, hints: Hints) -> int | None:
         automatic = self.optimizer is None and self.validation and not self.plain

@@ -56,15 +56,18 @@ class Kinks(NamedTuple):
         kinks = sums.min(axis=0) + (1.04 * offsets - 0.02) * np.ptp(sums, axis=0)
         return Kinks(centre, scale, np.vstack([-kinks, directions.T]) * np.sign(offsets - 0.5))
 
-    def __call__(self, x: Any, xp: Any = np) -> tuple[Any, Any]:
-        """The affine features and the hidden units."""
-        affine = np.column_stack([np.ones(len(x)), (np.asarray(x) - self.centre) / self.scale])
-        return affine, xp.maximum(xp.asarray(affine) @ self.weights, 0)
+    def __call__(self, x: Any, y: Any, xp: Any = np) -> Any:
+        """The features with y as a last column, from one product and one maximum."""
+        free, width = self.weights.shape
+        inputs = np.column_stack([np.ones(len(x)), (np.asarray(x) - self.centre) / self.scale, y])
+        passed = np.eye(free + 1)
+        matrix = np.hstack([passed[:, :free], passed[:, :free] @ self.weights, passed[:, free:]])
+        lowest = np.repeat([-np.inf, 0, -np.inf], [free, width, 1])[None]
+        columns = xp.asarray(inputs) @ matrix
+        return np.maximum(columns, lowest, out=columns) if xp is np else xp.maximum(columns, lowest)
 
     def gram(self, x: Any, y: Any) -> Any:
-        """The Gram matrix of the features with y beside them."""
-        xp = _library()
-        columns = xp.column_stack([*self(x, xp), y])
+        columns = self(x, y, _library())
         return columns.T @ columns
 
 
@@ -77,10 +80,9 @@ class SieveModel:
     offset: float
 
     def __call__(self, x: Any) -> np.ndarray:
-        x, free = np.asarray(x), len(self.kinks.weights)
-        blocks = (self.kinks(x[i : i + 128]) for i in range(0, len(x), 128))
-        values = [a @ self.readout[:free] + units @ self.readout[free:] for a, units in blocks]
-        return self.offset + np.concatenate(values)
+        blocks = np.array_split(np.asarray(x), len(x) // 256 + 1)
+        readout = np.append(self.readout, 1)
+        return np.concatenate([self.kinks(b, np.full(len(b), self.offset)) @ readout for b in blocks])
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -26,6 +26,17 @@ def he_network(key: PRNGKeyArray, sizes: Sequence[int]) -> Network:
     )
 
 
+def _quantiles(values: Array, levels: np.ndarray) -> Array:
+    """One quantile of each row, by bisection, which is several times faster than a sort."""
+
+    def halve(_: int, ends: tuple[Array, Array]) -> tuple[Array, Array]:
+        middle = (ends[0] + ends[1]) / 2
+        above = (values <= middle[:, None]).mean(axis=1) >= levels
+        return jnp.where(above, ends[0], middle), jnp.where(above, middle, ends[1])
+
+    return jax.lax.fori_loop(0, 14, halve, (values.min(axis=1), values.max(axis=1)))[0]
+
+
 def spread_network(
     key: PRNGKeyArray, x: Float[Array, "d k"], widths: Sequence[int], roughness: Array
 ) -> Network:
@@ -50,8 +61,7 @@ def spread_network(
             spread = jnp.sqrt(jnp.mean(jnp.square(weight @ centred), axis=1, keepdims=True))
             weight = weight / jnp.where(spread > 0, spread, 1) * (0.5 if level == 1 else 0.25)
         sums = weight @ x
-        index = ((0.5 + rank / 2) * x.shape[1]).astype(int)
-        kinks = jnp.sort(sums, axis=1)[np.arange(len(weight)), index]
+        kinks = _quantiles(sums, 0.5 + rank / 2)
         layers.append(Layer(weight, -kinks))
         x = RELU(sums - kinks[:, None])
     return (*layers, Layer(jnp.zeros((1, widths[-1])), jnp.zeros(1)))

@@ -61,7 +61,11 @@ def backward(
         layers.append(Layer(delta @ trace.inputs[level].T, delta @ ones))
         if level:
             pulled = network[level].weight.T @ delta
-            delta = jax.jvp(activation, (trace.sums[level - 1],), (pulled,))[1]
+            if activation is RELU:
+                # Z alone gives the slope, so V need not be kept.
+                delta = pulled * jnp.minimum(jnp.ceil(trace.inputs[level]), 1)
+            else:
+                delta = jax.jvp(activation, (trace.sums[level - 1],), (pulled,))[1]
     return tuple(reversed(layers))
 
 

@@ -54,7 +54,7 @@ def legend_below(ax: Axes, columns: int = 1) -> None:
         0, -3.6 * matplotlib.rcParams["font.size"] / 72, ax.figure.dpi_scale_trans
     )
     place = {"bbox_to_anchor": (0.5, 0), "bbox_transform": ax.transAxes + lower}
-    ax.legend(loc="upper center", frameon=False, ncols=columns, borderaxespad=0, **place)
+    ax.legend(loc="upper center", frameon=False, ncols=columns, borderaxespad=0, columnspacing=1, handletextpad=0.4, **place)
 
 
 def log_axes(ax: Axes, ylabel: str) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from dare import devices
 from dare.catalogue import problem_class
 from dare.rates.benchmarks import benchmarks
 from dare.sweeps import store
@@ -85,7 +86,7 @@ def run(
     if folder is not None:
         store.update_settings(folder, lambda stored: merge(stored, experiment, folder)[0])
     experiment, missing = outstanding(experiment, folder, shard)
-    tasks = experiment.tasks(missing)
+    tasks = experiment.tasks(missing, devices.cores() if client is None else len(missing))
     costs = {task.cells[0]: task.cost for task in tasks}
     rows: list[Row] = []
     stopped = False

@@ -114,26 +114,32 @@ class Experiment:
             if (curve * self.replicates + replicate) % count == index - 1
         ]
 
-    def tasks(self, cells: Collection[Cell]) -> list[Task]:
-        """Groups `cells`. Early replicates come first, so that a stopped run holds whole curves."""
+    def tasks(self, cells: Collection[Cell], workers: int) -> list[Task]:
+        """Groups `cells`. The sizes of a replicate share one draw, if that leaves no worker idle."""
+        plenty = len({cell._replace(n=0) for cell in cells}) >= 8 * workers
         groups = collections.defaultdict(list)
         for cell in cells:
             problem, estimator = self.problems[cell.problem], self.estimators[cell.estimator]
             if devices.batching() and isinstance(estimator, JaxEstimator):
                 shared: Any = estimator.capacity(cell.n)
             else:
-                shared = cell.replicate if estimator.shares_sizes and problem.nested else cell
+                together = problem.nested and (plenty or estimator.shares_sizes)
+                shared = cell.replicate if together else cell
             groups[cell.problem, cell.estimator, shared].append(cell)
         tasks = []
         for (problem_name, estimator_name, _), group in groups.items():
             problem, estimator = self.problems[problem_name], self.estimators[estimator_name]
             size = len(group)
-            if isinstance(estimator, JaxEstimator):
+            if devices.batching() and isinstance(estimator, JaxEstimator):
                 need = estimator.memory(group[-1].n, problem.inputs, problem.hints)
                 size = devices.chunk_size(need, len(group))
             for start in range(0, len(group), size):
                 tasks.append(Task(problem, estimator, self.seed, group[start : start + size]))
-        return sorted(tasks, key=lambda task: (task.cells[0].replicate, -task.cost))
+        tasks.sort(key=lambda task: (task.cells[0].replicate, -task.cost))
+        # While the first compiled task compiles, the other workers run what needs no compiler.
+        compiled = [task for task in tasks if isinstance(task.estimator, JaxEstimator)]
+        others = [task for task in tasks if not isinstance(task.estimator, JaxEstimator)]
+        return compiled[:1] + others + compiled[1:]
 
     def memory(self) -> float:
         """A rough guess of the bytes that the largest fit needs."""
