@@ -26,9 +26,9 @@ def whole(name: str, value: Any, low: int, high: float = math.inf) -> None:
     """Refuses anything but an integer from `low` to `high`."""
     if isinstance(value, bool) or not isinstance(value, Integral):
         raise InputError(f"{name} is {value!r}; give a whole number")
-    if value < low:
+    if int(value) < low:
         raise InputError(f"{name} is {value}; raise it to at least {low}")
-    if value > high:
+    if int(value) > high:
         raise InputError(f"{name} is {value:,}, past the limit of {high:,}; lower it")
 
 

@@ -1,8 +1,71 @@
+import os
+import subprocess
+import sys
+
 import jax
 import matplotlib
+import pytest
 from hypothesis import settings
 
 matplotlib.use("Agg")
 jax.config.update("jax_numpy_rank_promotion", "raise")
-settings.register_profile("quick", max_examples=15, derandomize=True, deadline=None)
+os.environ["JAX_NUMPY_RANK_PROMOTION"] = "raise"
+settings.register_profile("quick", max_examples=15, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_cache(tmp_path_factory):
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture
+def command(tmp_path):
+    """Runs `dare` as a user would, in a process of its own and an empty folder."""
+
+    def run(*arguments, wait=True):
+        line = [sys.executable, "-m", "dare", *map(str, arguments)]
+        options = {
+            "cwd": tmp_path,
+            "text": True,
+            "stdout": subprocess.PIPE,
+            "stderr": subprocess.PIPE,
+        }
+        return subprocess.run(line, **options) if wait else subprocess.Popen(line, **options)
+
+    return run
+
+
+@pytest.fixture
+def cli(tmp_path, monkeypatch, capsys):
+    """Runs `dare` in this process, which is quicker. Returns the exit status and both streams."""
+    from dare.cli import main, simulate
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(simulate, "keep_compiled_code", lambda: None)
+    monkeypatch.setattr(simulate.signal, "signal", lambda *_: None)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["dare", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        out, err = capsys.readouterr()
+        code = stop.value.code
+        return (1, out, err + code) if isinstance(code, str) else (code or 0, out, err)
+
+    return run
+
+
+@pytest.fixture
+def compilations():
+    """A list that grows by one for each compilation."""
+    events = []
+
+    def listen(event, duration, **_):
+        if event.endswith("backend_compile_duration"):
+            events.append(event)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield events
+    jax.monitoring.unregister_event_duration_listener(listen)

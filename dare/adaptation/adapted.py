@@ -21,7 +21,7 @@ RADIUS = 4.0
 def solve(
     moments: Moments, y: np.ndarray, weights: np.ndarray | None = None, free: int = 1
 ) -> np.ndarray:
-    """The penalised least-squares readout. The first `free` features, from the constant on, are not penalised."""
+    """The least-squares readout, penalised but for the constant and what follows it up to `free`."""
     n = len(y) if weights is None else len(y) / np.mean(weights**2)
     gram = np.block(
         [

@@ -46,10 +46,8 @@ def mdd_payoff(pair: Adversary, f: Network, source: Array, target: Array, c: Arr
 
 def dann_payoff(pair: Adversary, f: Network, source: Array, target: Array, c: Array) -> Array:
     """The log-likelihood of a classifier that tells the domains apart."""
-    return sum(
-        jax.nn.log_sigmoid(sign * output(pair[0], z.T)).mean()
-        for sign, z in ((1, source), (-1, target))
-    )
+    logits = output(pair[0], source.T), -output(pair[0], target.T)
+    return jax.nn.log_sigmoid(logits[0]).mean() + jax.nn.log_sigmoid(logits[1]).mean()
 
 
 def _pair(key: PRNGKeyArray, sizes: Sequence[int]) -> Adversary:

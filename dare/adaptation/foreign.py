@@ -7,9 +7,9 @@ from jaxtyping import PRNGKeyArray
 
 from dare.adaptation.methods import Method
 from dare.estimators.base import Fit
-from dare.estimators.foreign import Scikit, fit_copy
+from dare.estimators.foreign import Scikit
 from dare.problems.adaptation import Observed
-from dare.problems.base import Hints
+from dare.problems.base import Data, Hints
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,4 +22,5 @@ class Skada(Method, Scikit):
 
     def fit(self, key: PRNGKeyArray, data: Observed, hints: Hints) -> Fit:  # type: ignore[override]
         x, y = np.vstack([data.x, data.target_x]), np.append(data.y, np.full(len(data.y), np.nan))
-        return fit_copy(self.model, key, x, y, sample_domain=np.repeat([1, -1], len(data.y)))
+        domains = np.repeat([1, -1], len(data.y))
+        return Scikit.fit(self, key, Data(x, y), hints, sample_domain=domains)

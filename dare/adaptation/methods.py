@@ -15,6 +15,8 @@ from jaxtyping import PRNGKeyArray
 from dare import checks
 from dare.adaptation import adversary, search
 from dare.adaptation.adapted import RADIUS, Adapted, solve
+from dare.adaptation.closed_form import from_moments
+from dare.adaptation.elements import Moments
 from dare.adaptation.maps import FeatureNetwork, Identity, Shift
 from dare.estimators.base import Estimator, Fit
 from dare.problems.adaptation import Family, Observed
@@ -138,7 +140,7 @@ class AdversarialMethod(FeatureMethod):
     A translation starts where the means match.
 
     Attributes:
-        steps: By default 1,500 + n/8.
+        steps: By default 1,000 + n/8.
         weight: The weight of the adversary's payoff against the source loss.
     """
 
@@ -151,25 +153,41 @@ class AdversarialMethod(FeatureMethod):
         if self.steps is not None:
             checks.whole("steps", self.steps, 1, checks.MAX_STEPS)
 
+    def divergence(self, source: Moments, target: Moments) -> float:
+        """The value of its game in F_n, by which it chooses among its own restarts."""
+        return from_moments(source.second, target.second, self.constant, self.radius or RADIUS)
+
+    @property
+    def constant(self) -> float:
+        """The weight of the source in its payoff."""
+        return self.c_d
+
     def _play(
-        self, key: PRNGKeyArray, data: Observed, hints: Hints, payoff: Any, c: float, bound: float
+        self, key: PRNGKeyArray, data: Observed, hints: Hints, payoff: Any, bound: float
     ) -> Any:
+        """`bound` limits the norm of each of the adversary's layers."""
         if data.family == "identity":
             return Identity()
-        n, (for_start, for_game) = len(data.y), jax.random.split(key)
+        n, (for_starts, for_game) = len(data.y), jax.random.split(key)
+        padded = [array[np.arange(2 ** max(14, (n - 1).bit_length())) % n] for array in data[:3]]
+        width, steps = 32 if hints.freedom(n) <= 128 else 64, self.steps or 1000 + n // 8
+        rate = 2e-2 if data.family == "network" else 8e-3 * data.x.std(axis=0).mean()
+
+        def train(g: Any, scouting: bool) -> Any:
+            length = min(steps, 400) if scouting else steps
+            numbers = map(
+                float, (self.constant, self.weight, bound, rate if scouting else rate / 4)
+            )
+            rules = adversary.Rules(n, length, *numbers)
+            g, value = jax.device_get(adversary.play(payoff, width, for_game, g, padded, rules))
+            return g if abs(value) < 1e3 else None
+
         if data.family == "network":
-            g, rate = FeatureNetwork.start(for_start, data.x, hints.dim), 1e-2
-        else:
-            g, rate = Shift.between(data.x, data.target_x), 2e-3 * data.x.std(axis=0).mean()  # type: ignore[assignment]
-        rows = np.arange(2 ** max(14, (n - 1).bit_length())) % n
-        width = 32 if hints.freedom(n) <= 128 else 64
-        rules = adversary.Rules(
-            n, self.steps or 1500 + n // 8, float(c), float(self.weight), bound, float(rate)
-        )
-        g, payoff = jax.device_get(
-            adversary.play(payoff, width, for_game, g, [a[rows] for a in data[:3]], rules)
-        )
-        return g if abs(payoff) < 1e3 else None
+            return search.from_many_starts(for_starts, data[:3], hints, train, self.divergence)
+        return train(Shift.between(data.x, data.target_x), False)
+
+    def cost(self, n: int, dim: int, hints: Hints) -> float:
+        return super().cost(n, dim, hints) + 1.5e-4 * (self.steps or 1000 + n // 8)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -190,7 +208,7 @@ class Discrepancy(AdversarialMethod):
 
     def choose(self, key: PRNGKeyArray, data: Observed, hints: Hints) -> Any:
         if self.form == "adversarial" or data.family == "identity":
-            return self._play(key, data, hints, adversary.pair_payoff, self.c_d, 3.0)
+            return self._play(key, data, hints, adversary.pair_payoff, 3.0)
         if data.family == "network":
             return search.best_network(key, data[:3], hints, self.c_d, self.radius or RADIUS)
         mirrors = (False, True) if data.family == "reflection" else (False,)
@@ -202,9 +220,15 @@ class DANN(AdversarialMethod):
     """g learns to fool a classifier of domains (Ganin et al., JMLR 17, 2016)."""
 
     kind = "dann"
+    weight: float = 10.0
+
+    def divergence(self, source: Moments, target: Moments) -> float:
+        """The best classifier's gain in log-likelihood, to second order."""
+        gap, pooled = target.first - source.first, (source.second + target.second) / 2
+        return self.weight / 4 * gap @ np.linalg.solve(pooled + 1e-3 * np.eye(len(gap)), gap)
 
     def choose(self, key: PRNGKeyArray, data: Observed, hints: Hints) -> Any:
-        return self._play(key, data, hints, adversary.dann_payoff, 1.0, 100.0)
+        return self._play(key, data, hints, adversary.dann_payoff, 100.0)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -212,18 +236,22 @@ class MDD(AdversarialMethod):
     """Margin disparity discrepancy for regression: d̂ with f fixed to the predictor.
 
     Attributes:
-        margin: The weight of the source term.
+        margin: The weight of the source term. Near 1 it aligns best, and at 1 it often diverges.
     """
 
     kind = "mdd"
-    margin: float = 4.0
+    margin: float = 1.3
 
     def __post_init__(self) -> None:
         super().__post_init__()
         checks.real("margin", self.margin, 1)
 
     def choose(self, key: PRNGKeyArray, data: Observed, hints: Hints) -> Any:
-        return self._play(key, data, hints, adversary.mdd_payoff, self.margin, 12.0)
+        return self._play(key, data, hints, adversary.mdd_payoff, 12.0)
+
+    @property
+    def constant(self) -> float:
+        return self.margin
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -1,7 +1,9 @@
-"""Theorem 3's search for g, with the exact discrepancy."""
+"""The search for g."""
 
 import dataclasses
 import functools
+import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -12,7 +14,7 @@ from jax import lax
 from jaxtyping import Array, PRNGKeyArray
 
 from dare.adaptation.closed_form import from_moments
-from dare.adaptation.elements import Elements
+from dare.adaptation.elements import Elements, Moments
 from dare.adaptation.maps import FeatureNetwork, Shift, into_cube
 from dare.problems.base import Hints
 
@@ -28,7 +30,7 @@ def best_shift(
     d̂ can be zero for many shifts. The search starts where the two bounding boxes share their
     centre, and moves only for a strictly lower d̂, which breaks the tie.
     """
-    elements = Elements.at(*source.shape, hints)
+    elements = Elements.at(len(source), source.shape[1], hints)
     second, extent = elements.moments(into_cube(source, source)).second, np.ptp(source, axis=0)
 
     def search(start: Shift) -> tuple[float, Shift]:
@@ -60,29 +62,25 @@ def best_shift(
     )[1]
 
 
-def _objective(
-    g: FeatureNetwork, samples: tuple[Any, Any, Any], elements: Elements, numbers: tuple[Any, ...]
-) -> Any:
-    """min over f of the source loss, plus d̂(g), plus a tie-break, for a y of variance one.
-
-    For C_d > 1, d̂ is zero near g₀. The tie-break, sup (mean_T − mean_S)²(f − f′), is of order 1/n
-    at g₀, which is below the rate. A zero `radius` leaves the source loss alone.
-    """
-    (x, y, target_x), (n, c, radius) = samples, numbers
+def _fit_terms(
+    g: FeatureNetwork, samples: Any, elements: Elements, n: Any
+) -> tuple[Any, Moments, Moments]:
+    """min over f of the source loss, for a y of variance one, and the moments of both samples."""
+    x, y, target_x = samples
     z = g(x)
-    source, target = (
-        elements.moments(into_cube(z, z), y),
-        elements.moments(into_cube(g(target_x), z)),
-    )
+    source = elements.moments(into_cube(z, z), y)
     xp = z.__array_namespace__()
     readout = xp.linalg.solve(source.second + 4 / n * xp.eye(len(source.cross)), source.cross)
-    tie_break = 4 * radius**2 * xp.sum((target.first - source.first) ** 2)
-    return (
-        1
-        - readout @ source.cross
-        + from_moments(source.second, target.second, c, radius)
-        + tie_break
-    )
+    return 1 - readout @ source.cross, source, elements.moments(into_cube(g(target_x), z))
+
+
+def _penalty(source: Moments, target: Moments, c: Any, radius: Any) -> Any:
+    """d̂(g) plus a tie-break, as for C_d > 1 d̂ is zero on a whole neighbourhood of g₀.
+
+    The tie-break is sup (mean_T − mean_S)²(f − f′). At g₀ it is of order 1/n, below the rate.
+    """
+    tie_break = 4 * radius**2 * ((target.first - source.first) ** 2).sum()
+    return from_moments(source.second, target.second, c, radius) + tie_break
 
 
 class _Stage(NamedTuple):
@@ -104,11 +102,14 @@ def _descend(
     adam = optax.adam(lambda t: stage.rate * (1 - t / stage.steps), b2=0.95)
     optimizer, (n, c, radius) = optax.chain(optax.clip_by_global_norm(1.0), adam), numbers
 
+    def objective(g: FeatureNetwork, radius: Array) -> Array:
+        loss, source, target = _fit_terms(g, samples, elements, n)
+        return loss + _penalty(source, target, c, radius)
+
     def step(t: Array, carry: tuple[FeatureNetwork, Any]) -> tuple[FeatureNetwork, Any]:
         g, state = carry
-        now = n, c, radius * stage.softness ** (1 - t / stage.steps / 2)
         with jax.default_matmul_precision("highest"):
-            gradient = jax.grad(_objective)(g, samples, elements, now)
+            gradient = jax.grad(objective)(g, radius * stage.softness ** (1 - t / stage.steps / 2))
         gradient = dataclasses.replace(
             gradient, network=optax.tree.scale(stage.hidden, gradient.network)
         )
@@ -127,39 +128,59 @@ def _simpler(g: FeatureNetwork, x: np.ndarray, fewest: int) -> list[FeatureNetwo
     dim, x = x.shape[1], x[:SCOUT_ROWS]
     influence = [np.abs(g(x) - reading(np.arange(dim) != i)(x)).mean() for i in range(dim)]
     place = np.argsort(np.argsort(np.negative(influence)))
-    counts = np.unique(np.geomspace(fewest, max(np.count_nonzero(g.scale), fewest), 6).round())
+    counts = np.unique(np.geomspace(fewest, max(int(np.count_nonzero(g.scale)), fewest), 6).round())
     return [reading(place < count) for count in counts]
 
 
-def best_network(
-    key: PRNGKeyArray, samples: tuple[np.ndarray, ...], hints: Hints, c: float, radius: float
-) -> FeatureNetwork:
-    """Gradient descent on `_objective` from random starts, with f solved exactly at every step.
+def from_many_starts(
+    key: PRNGKeyArray,
+    samples: Any,
+    hints: Hints,
+    train: Callable[[FeatureNetwork, bool], FeatureNetwork | None],
+    divergence: Callable[[Moments, Moments], float],
+) -> FeatureNetwork | None:
+    """The search for a network g that every method shares, each with its own training and score.
 
-    d̂ dwarfs the source loss, so the starts first run as linear maps under a smaller Λ, on a part
-    of the sample. The best goes on as a network with all of it. Among maps whose objectives differ
-    by less than the rate, the one that reads the fewest inputs is taken.
+    `train(g, scouting)` briefly trains each random start, and then the best one at length; it
+    gives None on divergence. The score is the source loss plus `divergence`. Among maps whose
+    scores differ by less than the rate, the one that reads the fewest inputs is taken.
     """
-    n = len(samples[0])
-    numbers, elements = (float(n), float(c), float(radius)), Elements.at(n, hints.dim, hints)
-
-    def descend(g: FeatureNetwork, rows: int, stage: _Stage) -> list[FeatureNetwork]:
-        # Repeating rows to a few fixed counts lets sizes share their compilations.
-        tiled = tuple(array[np.arange(rows) % n] for array in samples)
-        grid = Elements.at(min(rows // 8, 2048), hints.dim, hints)
-        return _simpler(
-            jax.device_get(_descend(g, tiled, grid, numbers, stage)), samples[0], hints.dim
-        )
+    x, n = samples[0], len(samples[0])
+    elements = Elements.at(n, hints.dim, hints)
 
     def score(g: FeatureNetwork) -> float:
-        if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(g)):
-            return np.inf
-        return (
-            _objective(g, samples, elements, numbers)
-            + np.count_nonzero(g.scale) * hints.freedom(n) / n
-        )
+        loss, source, target = _fit_terms(g, samples, elements, n)
+        return loss + divergence(source, target) + np.count_nonzero(g.scale) * hints.freedom(n) / n
 
-    starts = (FeatureNetwork.start(k, samples[0], hints.dim) for k in jax.random.split(key, STARTS))
-    g = min((each for start in starts for each in descend(start, SCOUT_ROWS, SCOUT)), key=score)
-    rows = SCOUT_ROWS * 4 ** max(0, int(np.ceil(np.log2(n / SCOUT_ROWS) / 2)))
-    return min(g, *descend(g, rows, REFINE), key=score)
+    def candidates(g: FeatureNetwork | None) -> list[FeatureNetwork]:
+        sound = g is not None and all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(g))
+        return _simpler(g, x, hints.dim) if g is not None and sound else []
+
+    starts = (FeatureNetwork.start(k, x, hints.dim) for k in jax.random.split(key, STARTS))
+    scouted = [each for start in starts for each in candidates(train(start, True))]
+    best = min(scouted, key=score, default=None)
+    refined = [] if best is None else candidates(train(best, False))
+    return min(best, *refined, key=score) if best is not None and refined else None
+
+
+def best_network(
+    key: PRNGKeyArray, samples: Any, hints: Hints, c: float, radius: float
+) -> FeatureNetwork | None:
+    """Gradient descent on source loss plus d̂, with f solved exactly at every step.
+
+    d̂ dwarfs the source loss, so the starts run as linear maps under a smaller Λ, on a part of the
+    sample. A zero `radius` leaves the source loss alone.
+    """
+    n = len(samples[0])
+
+    def train(g: FeatureNetwork, scouting: bool) -> FeatureNetwork:
+        # Repeating rows to a few fixed counts lets sizes share their compilations.
+        rows = SCOUT_ROWS * 4 ** (0 if scouting else max(0, math.ceil(math.log(n / SCOUT_ROWS, 4))))
+        tiled = tuple(array[np.arange(rows) % n] for array in samples)
+        grid = Elements.at(min(rows // 8, 2048), hints.dim, hints)
+        numbers = float(n), float(c), float(radius)
+        return jax.device_get(_descend(g, tiled, grid, numbers, SCOUT if scouting else REFINE))
+
+    return from_many_starts(
+        key, samples, hints, train, functools.partial(_penalty, c=c, radius=radius)
+    )

@@ -84,7 +84,8 @@ def sweep(
     estimator: Annotated[
         list[str] | None,
         Option(
-            help="mlp, sieve, sparse, local-polynomial, knn, kernel-ridge or module:name. Repeat for several. [default: mlp, sieve]"
+            help="mlp, sieve, sparse, local-polynomial, knn, kernel-ridge or module:name. "
+            "Repeat for several. [default: mlp, sieve]"
         ),
     ] = None,
     beta: Betas = None,
@@ -120,7 +121,8 @@ def adapt(
     method: Annotated[
         list[str] | None,
         Option(
-            help="discrepancy, oracle, source-only, dann, mdd, importance-weighting, semi-supervised or module:name. Repeat for several. [default: the first three]"
+            help="discrepancy, oracle, source-only, dann, mdd, importance-weighting, "
+            "semi-supervised or module:name. Repeat for several. [default: the first three]"
         ),
     ] = None,
     c_d: Annotated[

@@ -8,6 +8,7 @@ import os
 import re
 import signal
 import sys
+from collections.abc import Sized
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -45,7 +46,8 @@ def simulate(setting: str, flags: dict[str, Any]) -> None:
     keep_compiled_code()
     spec = Spec.read(flags["spec"], setting)
     problem = given("beta", "dim", "feature_dim", "noise", "radius")
-    problem |= {"kind": kind for kind in given("problem", "scenario").values()}
+    if kind := flags.get("problem") or flags.get("scenario"):
+        problem["kind"] = kind
     names = flags.get("estimator") or flags.get("method") or []
     numbers = given("n_min", "n_max", "replicates", "seed")
     spec.override(numbers, problem, names, flags["settings"] or [], flags.get("c_d") or [])
@@ -101,7 +103,8 @@ def _print(result: Result, as_json: bool, diagnose: bool | None) -> None:
     settings = result.settings
     if len(settings["problems"]) == 1:
         print(
-            f"{next(iter(settings['problems']))}, {settings['replicates']} replicates, seed {settings['seed']}\n"
+            f"{next(iter(settings['problems']))}, "
+            f"{settings['replicates']} replicates, seed {settings['seed']}\n"
         )
     if 0 < len(summary.rates) <= MAX_COLUMNS:
         multiples = any(rate.reference for rate in summary.rates.values())
@@ -156,12 +159,13 @@ def _dry_run(
             )
         )
         return
-    parts = experiment.problems, experiment.estimators, experiment.sizes
+    parts: tuple[Sized, ...] = experiment.problems, experiment.estimators, experiment.sizes
     print(
         "{} problems × {} estimators × {} sizes".format(*map(len, parts)),
         f"× {experiment.replicates} replicates",
     )
     print(f"{fits} fits, of which {len(missing)} are still to run")
     print(
-        f"Estimated time {datetime.timedelta(seconds=seconds)} and memory {gigabytes} GB on {threads} CPU cores"
+        f"Estimated time {datetime.timedelta(seconds=seconds)} "
+        f"and memory {gigabytes} GB on {threads} CPU cores"
     )

@@ -11,7 +11,7 @@ from jaxtyping import PRNGKeyArray
 from dare import checks
 from dare.checks import InputError
 from dare.estimators.base import Estimator, Fit
-from dare.estimators.foreign import fit_copy
+from dare.estimators.foreign import Scikit
 from dare.problems.base import Data, Hints
 
 
@@ -53,7 +53,8 @@ class Neighbours(Estimator):
         n = len(data.y)
         k = self.k or math.ceil(n / Hints(min(hints.beta or 1, 1.5), hints.dim).freedom(n) / 3)
         return Fit(
-            _Blockwise(fit_copy(KNeighborsRegressor(k), key, *data).model), {"neighbours": k}
+            _Blockwise(Scikit(KNeighborsRegressor(k)).fit(key, data, hints).model),
+            {"neighbours": k},
         )
 
 
@@ -88,7 +89,7 @@ class KernelRidge(Estimator):
         order = self.order or min(math.ceil((hints.beta or 1) - 0.5) + 0.5, 2.5)
         penalty = self.penalty or hints.resolution(n) ** -(2 * order + hints.dim)
         model = kernel_ridge.KernelRidge(alpha=n * penalty, kernel=Matern(0.5, nu=order))
-        return Fit(_Blockwise(fit_copy(model, key, *data).model), {"penalty": penalty})
+        return Fit(_Blockwise(Scikit(model).fit(key, data, hints).model), {"penalty": penalty})
 
     def cost(self, n: int, dim: int, hints: Hints) -> float:
         return 1e-11 * n**3 + 3e-8 * n * (n + 8192)

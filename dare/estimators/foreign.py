@@ -1,8 +1,9 @@
 """Users' own estimators: objects in scikit-learn's style, and pairs of JAX functions."""
 
+import contextlib
 import copy
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import equinox as eqx
@@ -33,23 +34,25 @@ def fresh_copy(prototype: Any, key: PRNGKeyArray) -> Any:
     return model.set_params(**dict.fromkeys(unseeded, seed)) if unseeded else model
 
 
+@contextlib.contextmanager
+def _configured(config: dict[str, Any]) -> Iterator[None]:
+    """The caller's scikit-learn settings, which hold in one thread only, and one core per fit."""
+    import sklearn
+
+    with sklearn.config_context(**config), threadpool_limits(1, "openmp"):
+        yield
+
+
 @dataclasses.dataclass(frozen=True)
 class ScikitModel:
     """A fitted object, as a function from [k, dim] to [k]."""
 
     fitted: Any
+    config: dict[str, Any]
 
     def __call__(self, x: Any) -> Any:
-        with threadpool_limits(1, "openmp"):
+        with _configured(self.config):
             return self.fitted.predict(np.array(x, np.float64))
-
-
-def fit_copy(prototype: Any, key: PRNGKeyArray, x: Any, y: Any, **options: Any) -> Fit:
-    """Fits a fresh copy to its own copies of the data, on one thread, as fits run side by side."""
-    model = fresh_copy(prototype, key)
-    with threadpool_limits(1, "openmp"):
-        model.fit(np.array(x, np.float64), np.array(y, np.float64), **options)
-    return Fit(ScikitModel(model))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,13 +69,21 @@ class Scikit(Estimator):
                 f"{self.model!r} is not an estimator; give dare.MLP(), dare.Sieve(), a dare.JaxPair "
                 "or an object with fit and predict"
             )
+        import sklearn
+
+        object.__setattr__(self, "_config", sklearn.get_config())
 
     @property
     def kind(self) -> str:  # type: ignore[override]
         return type(self.model).__name__
 
-    def fit(self, key: PRNGKeyArray, data: Data, hints: Hints) -> Fit:
-        return fit_copy(self.model, key, *data)
+    def fit(self, key: PRNGKeyArray, data: Data, hints: Hints, **options: Any) -> Fit:
+        """Fits a fresh copy to its own copies of the data."""
+        config = vars(self)["_config"]
+        with _configured(config):
+            model = fresh_copy(self.model, key)
+            model.fit(*(np.array(array, np.float64) for array in data), **options)
+        return Fit(ScikitModel(model, config))
 
 
 def as_estimator(value: Any) -> Estimator:

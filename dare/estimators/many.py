@@ -47,7 +47,7 @@ class Predictor:
             statuses += status.tolist()
         return statuses
 
-    def __call__(self, x: Float[Array, "m k d"]) -> Float[Array, "m k"]:
+    def __call__(self, x: Any) -> Float[Array, "m k"]:
         if np.ndim(x) != 3 or np.shape(x)[::2] != (len(self.status), self.dim):
             raise InputError(f"x has shape {np.shape(x)}, not [{len(self.status)}, k, {self.dim}]")
         x = np.asarray(x)
@@ -65,7 +65,7 @@ def _rows(chunk: Fit) -> int:
     return len(jax.tree.leaves(eqx.filter(chunk, eqx.is_array))[0])
 
 
-def _shuffled(program: Program, key: PRNGKeyArray, index: Array, order: Array, data: Data) -> Fit:
+def _shuffled(program: Program, key: PRNGKeyArray, index: Any, order: Any, data: Data) -> Fit:
     return program(jax.random.fold_in(key, index), Data(data.x[order], data.y[order]))
 
 

@@ -96,7 +96,7 @@ class Training(eqx.Module):
         loss = loss_over(trained.network, x, y, 0, n)
         worst = jnp.maximum(loss, jnp.nanmax(jnp.append(trained.losses[CHECKPOINTS:], 0)))
         blown_up = ~(worst <= BLOWN_UP * jnp.maximum(jnp.square(y).sum() / n, 1))
-        diagnostics = {"train_loss": loss * spread[-1] ** 2, "steps": trained.steps}
+        diagnostics: dict[str, Any] = {"train_loss": loss * spread[-1] ** 2, "steps": trained.steps}
         diagnostics |= {"chosen_step": trained.chosen, "width": max(self.widths), "path": self.path}
         return Fit(
             NetworkModel((first, *middle, last), centre[:-1]),
@@ -212,8 +212,18 @@ class MLP(JaxEstimator):
         kept = n - max(1, round(self.validation * n)) if self.validation else None
         roughness = np.clip(0.2 * math.log2(hints.resolution(n) / 7), 0, 0.8)
         stepper, path = self._stepper(dim, widths, steps * (4 if extends else 1))
-        numbers = jax.tree.map(_scalar, (n, kept, Budget(*budget), roughness))  # type: ignore[arg-type]
-        return Training(*numbers, stepper, widths, self._rank(dim, hints), self.plain, path)
+        rows, held, limits, rough = jax.tree.map(_scalar, (n, kept, budget, roughness))
+        return Training(
+            rows,
+            held,
+            Budget(*limits),
+            rough,
+            stepper,
+            widths,
+            self._rank(dim, hints),
+            self.plain,
+            path,
+        )
 
     def _stepper(self, dim: int, widths: tuple[int, ...], steps: int) -> tuple[Stepper, str]:
         """The fused kernel where it may be used, else XLA, and the name of the path."""

@@ -82,7 +82,9 @@ class SieveModel:
     def __call__(self, x: Any) -> np.ndarray:
         blocks = np.array_split(np.asarray(x), len(x) // 256 + 1)
         readout = np.append(self.readout, 1)
-        return np.concatenate([self.kinks(b, np.full(len(b), self.offset)) @ readout for b in blocks])
+        return np.concatenate(
+            [self.kinks(b, np.full(len(b), self.offset)) @ readout for b in blocks]
+        )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

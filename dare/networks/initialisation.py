@@ -51,7 +51,7 @@ def spread_network(
         rank = (np.arange(len(weight)) + 0.5) / len(weight)
         if level == 0:
             if len(x) == 1:
-                weight = (-1.0) ** np.arange(len(weight))[:, None]
+                weight = jnp.asarray((-1.0) ** np.arange(len(weight))[:, None])
             weight = weight / jnp.linalg.norm(weight, axis=1, keepdims=True)
         else:
             centred = x - x.mean(axis=1, keepdims=True)

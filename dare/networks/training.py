@@ -92,7 +92,7 @@ def _mix(old: Any, new: Any, share: Array) -> Any:
 
 
 class _Search(NamedTuple):
-    count: Array
+    done: Array
     network: Network
     state: Any
     average: Network
@@ -113,15 +113,15 @@ def _search(
     times = (budget.search * (jnp.arange(2 * CHECKPOINTS + 1) / CHECKPOINTS) ** 2).astype(jnp.int32)
 
     def unfinished(s: _Search) -> Array:
-        falling = s.losses[s.count] < 0.98 * s.losses[s.count - 4]
-        return (s.count < CHECKPOINTS) | (falling & (s.count < budget.checkpoints))
+        falling = s.losses[s.done] < 0.98 * s.losses[s.done - 4]
+        return (s.done < CHECKPOINTS) | (falling & (s.done < budget.checkpoints))
 
     def checkpoint(s: _Search) -> _Search:
-        count = s.count + 1
+        count = s.done + 1
         # Under vmap the loop runs until all are done. Those that are take no more steps.
-        stop = jnp.where(unfinished(s), times[count], times[s.count])
-        network, state = advance(s.network, s.state, times[s.count], stop)
-        average = _mix(network, s.average, jnp.minimum(AVERAGING, s.count / (s.count + 3)))
+        stop = jnp.where(unfinished(s), times[count], times[s.done])
+        network, state = advance(s.network, s.state, times[s.done], stop)
+        average = _mix(network, s.average, jnp.minimum(AVERAGING, s.done / (s.done + 3)))
         loss = loss_over(average, x, y, kept, n)
         score = jnp.log(count) - (n - kept) / 2 * jnp.log(loss + 1e-30) / TEMPERATURE
         evidence = jnp.logaddexp(s.evidence, score)
@@ -134,7 +134,7 @@ def _search(
     losses = jnp.full(len(times), jnp.nan, y.dtype).at[0].set(loss_over(network, x, y, kept, n))
     start = jnp.int32(0), network, stepper.start(network), network, (network, zero), zero - jnp.inf
     end = lax.while_loop(unfinished, checkpoint, _Search(*start, losses))
-    return Trained(end.choice[0], times[end.count], end.choice[1], times, end.losses), end.state
+    return Trained(end.choice[0], times[end.done], end.choice[1], times, end.losses), end.state
 
 
 def train(

@@ -94,7 +94,7 @@ class Covariance:
         values = sum(
             v * s[tuples].prod(axis=1) for v, s in zip(self.variances, shares, strict=True)
         )
-        return values, repeats
+        return np.asarray(values), repeats
 
     def exact_risk(self, n: int, noise: float, points: int = 512) -> float:
         """The posterior variance at a fresh point, averaged over designs with `points` in all.

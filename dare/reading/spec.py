@@ -272,6 +272,8 @@ def _imported(table: Table) -> Any:
 def _built_in(cls: Any, settings: Table) -> Any:
     fields = {field.name: field for field in dataclasses.fields(cls)}
     for key in settings:
+        if key in (*NUMBERS, "out"):
+            raise InputError(f"move {key!r} above the first [section] of the spec")
         checks.one_of(f"key of {cls.kind}", key, fields)
     for name, field in fields.items():
         if field.default is dataclasses.MISSING and name not in settings:

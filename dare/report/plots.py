@@ -22,9 +22,14 @@ COLOURS = "#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#00
 """Okabe and Ito's palette. Markers repeat the distinction, so that it survives in grey."""
 MARKERS = "os^DvP*Xh"
 PAPER: Any = {
-    "font.size": 8, "axes.titlesize": 8, "legend.fontsize": 7,
-    "axes.spines.top": False, "axes.spines.right": False,
-    "pdf.fonttype": 42, "text.usetex": False, "savefig.dpi": 200,
+    "font.size": 8,
+    "axes.titlesize": 8,
+    "legend.fontsize": 7,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "pdf.fonttype": 42,
+    "text.usetex": False,
+    "savefig.dpi": 200,
 }
 """For `matplotlib.rc_context`: text for a journal's column, in embedded TrueType fonts."""
 
@@ -54,7 +59,15 @@ def legend_below(ax: Axes, columns: int = 1) -> None:
         0, -3.6 * matplotlib.rcParams["font.size"] / 72, ax.figure.dpi_scale_trans
     )
     place = {"bbox_to_anchor": (0.5, 0), "bbox_transform": ax.transAxes + lower}
-    ax.legend(loc="upper center", frameon=False, ncols=columns, borderaxespad=0, columnspacing=1, handletextpad=0.4, **place)
+    ax.legend(
+        loc="upper center",
+        frameon=False,
+        ncols=columns,
+        borderaxespad=0,
+        columnspacing=1,
+        handletextpad=0.4,
+        **place,
+    )
 
 
 def log_axes(ax: Axes, ylabel: str) -> None:
@@ -102,6 +115,10 @@ def _guides(ax: Axes, rates: list[Rate]) -> None:
         ]
         if rate.theory is not None and rate.floor is None:
             guides.append((f"theory: ${rate.theory:.3f}$", None, _line(rate, rate.theory), "--"))
+        if rate.ambient_theory is not None and rate.reference is not None:
+            line = _line(rate, rate.ambient_theory)
+            label = f"theory for $d$: ${rate.ambient_theory:.3f}$"
+            guides.append((label, None, line * max(r.mean_risk[0] for r in rates) / line[0], "-."))
         for label, identity, values, dashes in guides:
             if values is not None and (key := (label, str(identity))) not in drawn:
                 shown = None if label in labelled else label

@@ -15,9 +15,19 @@ from dare.rates.rate import Rate
 
 LATEX = {
     **{character: "\\" + character for character in "&%$#_{}"},
-    "\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}",
-    "<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "*": "{*}",
-    "β": r"$\beta$", "σ": r"$\sigma$", "λ": r"$\lambda$", "−": "$-$", "\n": " ",
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "[": "{[}",
+    "*": "{*}",
+    "β": r"$\beta$",
+    "σ": r"$\sigma$",
+    "λ": r"$\lambda$",
+    "−": "$-$",
+    "\n": " ",
 }
 
 

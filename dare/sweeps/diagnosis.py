@@ -143,6 +143,7 @@ def diagnose_rate(
         w: c.ratio for w, c in changes.items() if c.ratio <= WORTHWHILE and c.interval[1] < 1
     }
     slow = rate.theory is not None and rate.slope > rate.theory + rate.margin
+    cause: str | None
     if slow and rate.explained_by_reference and not helping:
         cause = "n too small"
     elif helping:

@@ -1,0 +1,1 @@
+"""The paper's figures, and the stored tables that they are drawn from."""

@@ -1,0 +1,206 @@
+"""Each figure as a function that fills a Figure from the folder of stored tables."""
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.figure import Figure
+
+from dare.paper.tables import read_result, read_table
+from dare.rates.rate import Rate
+from dare.report.plots import (
+    COLOURS,
+    COLUMN,
+    PAGE,
+    PAPER,
+    legend_below,
+    log_axes,
+    plot_atlas,
+    plot_rates,
+    plot_terms,
+    style,
+)
+from dare.sweeps.result import Result
+
+
+def _rates(result: Result, problem: str) -> dict[str, Rate]:
+    """The rates on the one problem whose name holds `problem`, by estimator."""
+    curves = {name: pair for name, pair in result.curves.items() if problem in pair[0]}
+    return {estimator: result.rate(name) for name, (_, estimator) in curves.items()}
+
+
+def _panels(figure: Figure, result: Result, problems: dict[str, str], ylabel: str = "risk") -> None:
+    for ax, (title, problem) in zip(
+        figure.subplots(1, len(problems)), problems.items(), strict=True
+    ):
+        plot_rates(_rates(result, problem), ax, ylabel=ylabel).set_title(title)
+
+
+def targets(figure: Figure, folder: Path) -> None:
+    groups = read_table(folder, "targets").groupby("beta")
+    for ax, (beta, rows) in zip(figure.subplots(1, len(groups)), groups, strict=True):
+        ax.plot(rows["x"], rows["target"], color="0.6", linewidth=1.4, label="target")
+        ax.plot(rows["x"], rows["fit"], color=COLOURS[0], linewidth=0.8, label="MLP, $n = 4096$")
+        ax.set(title=rf"$\beta = {beta:g}$", xlabel="$x$")
+    figure.legend(
+        *ax.get_legend_handles_labels(), loc="outside lower center", ncols=2, frameon=False
+    )
+
+
+def rates(figure: Figure, folder: Path) -> None:
+    cases = {
+        rf"$\beta = {b}$, $d = {d}$": f"beta={b}, dim={d})" for b, d in ((1, 1), (1, 2), (2, 3))
+    }
+    _panels(figure, read_result(folder, "atlas"), cases)
+    for ax in figure.axes:
+        legend_below(ax)
+
+
+def atlas(figure: Figure, folder: Path) -> None:
+    plot_atlas(read_result(folder, "atlas"), figure.subplots())
+
+
+def plain_recipe(figure: Figure, folder: Path) -> None:
+    read_result(folder, "plain").plot(figure.subplots()).set_title(r"$\beta = 1$, $d = 1$")
+
+
+def compositions(figure: Figure, folder: Path) -> None:
+    learnt, given = read_result(folder, "atlas"), read_result(folder, "given-features")
+    for ax, beta in zip(figure.subplots(1, 2), (1, 2), strict=True):
+        problem = f"beta={beta}, dim=8"
+        curves = _rates(learnt, problem) | _rates(given, problem)
+        plot_rates(curves, ax).set_title(rf"$\beta = {beta}$, $d = 8$, $d_g = 2$")
+        legend_below(ax, 2)
+
+
+def theorem_1(figure: Figure, folder: Path) -> None:
+    _panels(
+        figure,
+        read_result(folder, "floor"),
+        {rf"$\beta = 1$, $d = {d}$": f"dim={d}" for d in (1, 2)},
+    )
+
+
+def theorem_2(figure: Figure, folder: Path) -> None:
+    result, ax = read_result(folder, "impossible"), figure.subplots()
+    for index, (name, worst) in enumerate(result.worst_case().items()):
+        ax.plot(worst, label=str(name), fillstyle="none", **style(index))
+    radius = next(iter(result.settings["problems"].values()))["settings"]["radius"]
+    ax.axhline(radius**2 / 9, color="0.2", linestyle="-.", linewidth=0.9, label="$K^2/9$")
+    log_axes(ax, "mean target risk in the worse world")
+    legend_below(ax, 2)
+
+
+def theorem_3(figure: Figure, folder: Path) -> None:
+    translation, axes = read_result(folder, "translation"), figure.subplots(1, 3)
+    plot_rates(_rates(translation, "beta=1"), axes[0], ylabel="target risk").set_title(
+        "translation"
+    )
+    read_result(folder, "nuisance").plot(axes[1]).set(title="nuisance", ylabel="mean target risk")
+    plot_terms(translation.rows(next(iter(translation.curves))), axes[2]).set_title(
+        "terms, translation"
+    )
+    legend_below(axes[2])
+
+
+def constant(figure: Figure, folder: Path) -> None:
+    result, (left, right) = read_result(folder, "constant"), figure.subplots(1, 2)
+    table = result.table[result.table["status"] == "ok"]
+    for index, (problem, rows) in enumerate(table.groupby("problem", sort=False)):
+        beta = result.settings["problems"][problem]["settings"]["beta"]
+        oracle = rows[rows["estimator"] == "oracle"].groupby("n").mean(numeric_only=True)
+        for c, column, dashes in (1, "classical_discrepancy", "--"), (2, "discrepancy", "-"):
+            left.plot(
+                oracle[column],
+                linestyle=dashes,
+                label=rf"$C_d = {c}$, $\beta = {beta}$",
+                **style(index),
+            )
+        risks = rows[rows["n"] == rows["n"].max()].groupby("estimator", sort=False)["risk"].mean()
+        ratios = risks.drop("oracle") / risks["oracle"]
+        constants = [result.settings["estimators"][name]["c_d"] for name in ratios.index]
+        right.plot(constants, ratios, label=rf"$\beta = {beta}$", **style(index))
+    log_axes(left, r"mean $\hat d(g_0)$")
+    right.axhline(1, color="0.2", linestyle=":", linewidth=0.9, label="oracle")
+    right.set(xlabel="$C_d$", ylabel=f"target risk / oracle's, $n = {table['n'].max()}$")
+    legend_below(left, 2)
+    legend_below(right, 3)
+
+
+def features(figure: Figure, folder: Path) -> None:
+    table = read_table(folder, "features")
+    panels = [
+        ("translation", "x", "input $x$", "before"),
+        ("translation", "feature", r"feature $\hat g(x)$", "after: translation"),
+        ("mirror", "feature", r"feature $\hat g(x)$", "after: mirror, aligned but wrong"),
+    ]
+    for ax, (scenario, column, label, title) in zip(figure.subplots(1, 3), panels, strict=True):
+        for index, (domain, rows) in enumerate(
+            table[table["scenario"] == scenario].groupby("domain")
+        ):
+            look: dict[str, Any] = {
+                "linestyle": "none",
+                "fillstyle": "none",
+                "markeredgewidth": 0.5,
+            }
+            ax.plot(
+                rows[column],
+                rows["truth"],
+                label=domain,
+                **style(3 * index) | look | {"markersize": 2.5 + index},
+            )
+        ax.set(xlabel=label, ylabel="$h(x)$", title=title)
+    figure.legend(
+        *ax.get_legend_handles_labels(), loc="outside lower center", ncols=2, frameon=False
+    )
+
+
+def speed(figure: Figure, folder: Path) -> None:
+    table = read_table(folder, "speed")
+    tests = table.groupby("test", sort=False)
+    for ax, (test, rows) in zip(figure.subplots(1, 2, width_ratios=[3, 2]), tests, strict=True):
+        cases = list(rows["case"].unique())
+        for index, (program, own) in enumerate(
+            rows[rows["program"] != "plain vmap"].groupby("program", sort=False)
+        ):
+            places = own["case"].map(cases.index)
+            ax.plot(
+                own["warm speed-up"],
+                places,
+                linestyle="none",
+                label=program,
+                **style(index) | {"markersize": 5},
+            )
+        ax.axvline(1, color="0.2", linestyle=":", linewidth=0.9)
+        ax.set_yticks(np.arange(len(cases)), cases)
+        ax.set(
+            title=test, xlabel="speed relative to plain vmap", xlim=0, ylim=(len(cases) - 0.5, -0.5)
+        )
+        legend_below(ax, 2)
+    figure.suptitle(f"{table['device'][0]}, JAX {table['jax'][0]}, after compilation", fontsize=8)
+
+
+SIZES: dict[Callable[[Figure, Path], None], tuple[float, float]] = {
+    targets: (PAGE, 2.2),
+    rates: (PAGE, 3.1),
+    atlas: (COLUMN, 3.7),
+    plain_recipe: (COLUMN, 3.2),
+    compositions: (PAGE, 3.3),
+    theorem_1: (PAGE, 3.9),
+    theorem_2: (COLUMN, 3.3),
+    theorem_3: (PAGE, 3.5),
+    constant: (PAGE, 3.0),
+    features: (PAGE, 2.3),
+    speed: (PAGE, 3.1),
+}
+
+
+def all_figures(folder: Path) -> Iterator[tuple[str, Figure]]:
+    """Every figure, with the name of its file."""
+    for draw, size in SIZES.items():
+        with matplotlib.rc_context(PAPER):
+            figure = Figure(size, layout="constrained")
+            draw(figure, folder)
+        yield draw.__name__.replace("_", "-"), figure

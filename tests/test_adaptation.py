@@ -1,0 +1,196 @@
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.optimize
+import scipy.stats
+from hypothesis import given
+from hypothesis import strategies as st
+
+import dare
+from dare import adaptation as da
+from dare.adaptation.elements import Elements, least_squares_in_ball
+from dare.adaptation.maps import FeatureNetwork
+from dare.catalogue import METHODS
+from dare.problems.base import Keys
+
+KEY = jax.random.key(0)
+
+
+def features(seed, k=4):
+    rng = np.random.default_rng(seed)
+    return rng.normal(size=(60, k)), rng.normal(0.5, 1.5, size=(45, k))
+
+
+def means(result):
+    return result.table.groupby(["estimator", "n"]).mean(numeric_only=True)
+
+
+@given(st.integers(0, 1000), st.floats(1, 6), st.floats(0.1, 10))
+def test_the_closed_form_is_the_supremum(seed, c, radius):
+    source, target = features(seed, 2)
+    angles = np.linspace(0, np.pi, 5000)
+    gaps = 2 * radius * np.stack([np.cos(angles), np.sin(angles)])
+    best = max(0, np.max(np.mean((target @ gaps) ** 2, 0) - c * np.mean((source @ gaps) ** 2, 0)))
+    assert dare.discrepancy(source, target, c, radius) == pytest.approx(best, rel=1e-4, abs=1e-4)
+
+
+def test_the_closed_form_is_differentiable():
+    source, target = features(0)
+    slope = jax.grad(lambda shift: dare.discrepancy(source, target + shift))(0.0)
+    nudged = [dare.discrepancy(source, target + shift) for shift in (1e-5, -1e-5)]
+    assert slope == pytest.approx((nudged[0] - nudged[1]) / 2e-5, rel=1e-3)
+    with pytest.raises(dare.InputError, match=r"C_d is 0\.5"):
+        dare.discrepancy(source, target, c=0.5)
+
+
+@pytest.mark.parametrize("c", [1, 2, 30])
+def test_ascent_reaches_the_closed_form_from_below(c):
+    source, target = features(1)
+    exact = dare.discrepancy(
+        *(np.column_stack([z, np.ones(len(z))]) for z in (source, target)), c, 1.5
+    )
+    assert 0.99 * exact <= da.ascend(KEY, source, target, c, 1.5, widths=()) <= 1.0001 * exact
+
+
+def test_deep_ascent_sees_what_a_linear_readout_cannot():
+    source = np.array([[-1.0], [1.0]] * 20)
+    target = np.array([[-(2**0.5)], [0], [0], [2**0.5]] * 10)
+    assert da.ascend(KEY, source, target, 2, 2, widths=()) < 1e-4
+    assert da.ascend(KEY, source, target, 2, 2, widths=(16, 16)) > 1
+    assert da.ascend(KEY, source, source, 2, 2, widths=(16, 16)) == 0
+
+
+@pytest.mark.parametrize("dim", [1, 2, 3])
+def test_elements_hold_linear_functions_and_give_exact_moments(dim):
+    elements, z = Elements(dim, 3, 1.0), np.random.default_rng(0).random((400, dim))
+    y = 1 + z @ np.arange(1, dim + 1)
+    dense = np.column_stack([elements.evaluate(w, z) for w in np.eye(len(elements.mixing))])
+    moments = elements.moments(z, y)
+    np.testing.assert_allclose(moments.second, dense.T @ dense / 400, atol=1e-12)
+    np.testing.assert_allclose(
+        elements.moments(jnp.asarray(z), jnp.asarray(y)).cross, y @ dense / 400, atol=1e-5
+    )
+    np.testing.assert_allclose(
+        dense @ least_squares_in_ball(moments.second, moments.cross, 1e3), y, atol=1e-6
+    )
+
+
+def test_least_squares_in_a_ball_against_scipy():
+    a, y = features(2)[0], 5 * features(3)[0][:, 0]
+    ball = {"type": "ineq", "fun": lambda w: 0.09 - w @ w}
+    best = scipy.optimize.minimize(
+        lambda w: np.mean((a @ w - y) ** 2), np.zeros(4), constraints=ball, tol=1e-12
+    )
+    np.testing.assert_allclose(
+        least_squares_in_ball(a.T @ a / 60, y @ a / 60, 0.3), best.x, atol=1e-4
+    )
+
+
+@pytest.mark.parametrize(
+    "scenario", [da.Translation(2, 2), da.Mirror(), da.Nuisance(1, 4, 2), da.Impossible()]
+)
+def test_g0_aligns_the_domains(scenario):
+    for replicate in range(3):
+        draw = scenario.draw(Keys(0, replicate), 2000)
+        for x in draw.source.x, draw.target.x:
+            for column in draw.world.features(x).T:
+                assert scipy.stats.kstest(column, "uniform").pvalue > 1e-4
+
+
+@pytest.mark.parametrize(("ratio", "low"), [(1.5, 2 / 3), (np.inf, 0)])
+def test_the_density_ratio_has_its_bound(ratio, low):
+    x = da.CovariateShift(ratio=ratio).draw(Keys(0, 0), 20000).source.x[:, 0]
+    assert scipy.stats.kstest(x, lambda t: low * t + (1 - low) * t**2).pvalue > 1e-3
+
+
+def test_only_those_that_declare_it_see_labels_or_g0():
+    draw = da.Translation().draw(Keys(0, 0), 100)
+    seen = {name: draw.observe(100, method()) for name, method in METHODS.items()}
+    assert [name for name, data in seen.items() if data.target_y is not None] == ["semi-supervised"]
+    assert [name for name, data in seen.items() if data.features is not None] == ["oracle"]
+    assert len(seen["semi-supervised"].target_y) == 25
+
+
+@pytest.mark.parametrize("scenario", [da.Translation(1), da.Translation(2), da.Translation(2, 2)])
+def test_translations_reach_the_oracle(scenario):
+    result = dare.adapt(scenario, sizes=[2048], replicates=4)
+    risk = means(result)["risk"].droplevel("n")
+    assert risk["discrepancy"] < 1.25 * risk["oracle"] < risk["source-only"] / 10
+    table = result.table
+    assert (table["risk"] <= table["classical_bound"]).all()
+    assert (table["joint_risk"] <= (table["risk"] + table["source_risk"]) * 1.0001).all()
+    np.testing.assert_allclose(table["theorem3_gap"], table["risk"] - 32 * table["joint_risk"])
+
+
+def test_the_discrepancy_at_g0_is_fast_only_above_one():
+    result = dare.adapt("translation", "oracle", [512, 2048, 8192], 8)
+    assert result.rate(column="discrepancy").slope < -1
+    assert -0.62 < result.rate(column="classical_discrepancy").slope < -0.35
+
+
+def test_a_learnt_g_ignores_the_nuisance():
+    risk = means(dare.adapt("nuisance", sizes=[1024], replicates=3))["risk"].droplevel("n")
+    assert risk["discrepancy"] < 2 * risk["oracle"] < risk["source-only"] / 10
+
+
+def test_adversarial_methods_align_a_translation():
+    methods = [da.Discrepancy(form="adversarial"), "dann", "mdd"]
+    assert means(dare.adapt("translation", methods, [1024], 2))["risk"].max() < 0.25
+
+
+def test_theorem_2():
+    worlds = [da.Impossible(radius=3, world=sign) for sign in (1, -1)]
+    first, second = (world.draw(Keys(0, 0), 50).observe(50, da.Discrepancy()) for world in worlds)
+    assert all(np.array_equal(a, b) for a, b in zip(first, second, strict=True))
+    methods = ["discrepancy", "oracle", "source-only", "importance-weighting", "semi-supervised"]
+    worst = dare.adapt(worlds, methods, [256, 1024], 3).worst_case()
+    assert worst.pop("semi-supervised").max() < 0.2
+    assert worst.min(axis=None) >= 1
+
+
+def test_a_mirror_aligns_but_misleads_and_lambda_says_so():
+    table = dare.adapt("mirror", "discrepancy", [2048], 10).table
+    wrong = table[table["risk"] > 10 * table["source_risk"]]
+    assert 0 < len(wrong) < 10
+    assert table["discrepancy"].max() < 1e-3
+    assert (wrong["joint_risk"] > wrong["risk"] / 4).all()
+
+
+def test_collapse_divergence_and_a_missing_gap_are_reported():
+    @dataclasses.dataclass(frozen=True)
+    class Collapsing(da.SourceOnly):
+        def choose(self, key, data, hints):
+            g = FeatureNetwork.start(key, data.x, 1)
+            return dataclasses.replace(g, linear=0 * g.linear)
+
+    assert dare.adapt("nuisance", Collapsing(), [64], 1).table["status"][0] == "collapsed"
+    assert (
+        dare.adapt("translation", da.MDD(margin=1, weight=1e38), [1024], 1).table["status"][0]
+        == "diverged"
+    )
+    overlapping = dare.adapt("covariate-shift", da.Discrepancy(family="translation"), [64], 1)
+    assert "no gap" in overlapping.table["reason"][0]
+
+
+def test_own_domains_and_a_method_from_skada():
+    from sklearn.linear_model import LinearRegression
+
+    with jax.numpy_rank_promotion("allow"):
+        import skada
+
+    def sampler(centre):
+        return lambda key, n: centre + 0.5 * jax.random.normal(key, (n, 1))
+
+    scenario = da.Domains(
+        sampler(0.0), sampler(0.5), lambda x: x[:, 0] ** 2, family="identity", noise=0.1
+    )
+    line = LinearRegression().set_fit_request(sample_weight=True)
+    methods = [
+        da.Skada(skada.DensityReweight(line), name="weighted"),
+        da.Skada(skada.make_da_pipeline(line), name="plain"),
+    ]
+    risk = means(dare.adapt(scenario, methods, [500], 2))["risk"].droplevel("n")
+    assert risk["weighted"] < 0.7 * risk["plain"]

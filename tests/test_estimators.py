@@ -1,0 +1,188 @@
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+import scipy.stats
+from sklearn.ensemble import ExtraTreesRegressor
+
+import dare
+from dare import devices
+from dare.estimators import sieve
+from dare.estimators.base import run
+from dare.problems.base import Data, Hints, Keys
+
+KEY = jax.random.key(0)
+ZERO = dare.Regression(lambda x: 0 * x[:, 0])
+
+
+def wave(x):
+    return np.sin(6 * x[..., 0]) * x[..., 1]
+
+
+@pytest.fixture(scope="module")
+def waves():
+    x = np.random.default_rng(0).random((3, 512, 2)).astype("f")
+    return x, wave(x)
+
+
+def test_fit_many_fits_each_data_set_in_any_order_and_any_units(waves):
+    x = np.take_along_axis(waves[0], np.argsort(waves[0][..., :1], axis=1), axis=1)
+    units = np.array([[1], [1e4], [1e-4]], "f")
+    predict = dare.fit_many(dare.MLP(), KEY, 100 * x + 50, units * (wave(x) + 3))
+    errors = np.asarray(predict(100 * waves[0] + 50)) / units - 3 - waves[1]
+    assert np.mean(errors**2, axis=1).max() < 1e-3
+
+
+def test_a_failed_fit_spoils_no_neighbour_when_batched_or_not(waves, monkeypatch):
+    x, y = waves[0], waves[1].copy()
+    y[1, 0] = np.inf
+    net = dare.MLP(width=8, depth=2, steps=60, optimizer=optax.sgd(0.05), validation=0)
+    alone = dare.fit_many(net, KEY, x, y)
+    monkeypatch.setattr(devices, "batching", lambda: True)
+    together = dare.fit_many(net, KEY, x, y)
+    assert alone.status == together.status == ["ok", "diverged", "ok"]
+    assert np.isnan(alone(x)[1]).all()
+    np.testing.assert_allclose(together(x), alone(x), atol=1e-3)
+    assert together.fits[2].diagnostics["steps"] == 60
+
+
+def test_the_mlp_never_reads_its_padding():
+    net, data = dare.MLP(), dare.Holder().draw(Keys(0, 0), 600).samples
+    first = Data(data.x[:300], data.y[:300].astype("f"))
+    noisy = jax.tree.map(lambda a: np.concatenate([a[:300], 9 + a[300:]]), net.pad(first))
+    fits = net.fit(KEY, first, Hints(1, 2)), run(net.program(300, 2, Hints(1, 2)), KEY, noisy)
+    np.testing.assert_array_equal(*(fit.model(data.x) for fit in fits))
+
+
+def test_the_budget_grows_while_the_loss_falls_quickly():
+    net, problem = dare.MLP(), dare.Holder(noise=0.01)
+    assert dare.replay(problem, net, n=1024).row["steps"] > 1.5 * net.steps_at(1024, problem.hints)
+    assert dare.replay(problem, dare.MLP(steps=200), n=1024).row["steps"] <= 200
+
+
+def test_the_bottleneck_learns_the_features():
+    problem = dare.Holder(2, 6, 1)
+    risk = dare.sweep(problem, dare.MLP(width=32), [2048], 3).table["risk"].mean()
+    assert risk < 6 * dare.reference_risk(problem, 2048)
+
+
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+def test_the_portable_path_lowers_for_accelerators(platform):
+    net = dare.MLP(width=16)
+    program, data = (
+        net.program(256, 3, Hints(1, 2)),
+        Data(jnp.zeros((4, 256, 3)), jnp.zeros((4, 256))),
+    )
+    train = jax.jit(jax.vmap(lambda key, data: program(key, data).model.network))
+    assert (
+        "stablehlo.while"
+        in train.trace(jax.random.split(KEY, 4), data)
+        .lower(lowering_platforms=(platform,))
+        .as_text()
+    )
+
+
+def test_the_sieve_is_ridge_regression_on_its_features():
+    x, y = dare.Holder().draw(Keys(0, 0), 5000).samples
+    model = dare.Sieve(width=100, penalty=1e-4).fit(KEY, Data(x, y), Hints(1, 2)).model
+    features = model.kinks(x, y)[:, :-1]
+    stacked = np.vstack([features, np.sqrt(5000 * 1e-4) * np.eye(103)[3:]])
+    weights = np.linalg.lstsq(stacked, np.append(y, np.zeros(100)))[0]
+    np.testing.assert_allclose(model(x), features @ weights, atol=1e-7)
+
+
+def test_the_sieve_shares_work_without_changing_a_bit(monkeypatch):
+    draw, net = dare.Holder().draw(Keys(0, 0), 7000), dare.Sieve(width=64)
+    datas = [draw.observe(n, net) for n in (100, 2048, 3000, 7000)]
+    for data, fit in zip(datas, net.fit_group([KEY] * 4, datas, Hints(1, 2)), strict=True):
+        np.testing.assert_array_equal(
+            fit.model.readout, net.fit(KEY, data, Hints(1, 2)).model.readout
+        )
+    monkeypatch.setattr(sieve, "_library", lambda: jnp)
+    as_on_a_gpu = net.fit(KEY, datas[-1], Hints(1, 2)).model
+    np.testing.assert_allclose(as_on_a_gpu(draw.test.x), fit.model(draw.test.x), atol=1e-6)
+
+
+@pytest.mark.parametrize("estimator", [dare.Sieve(), dare.LocalPolynomial()])
+@pytest.mark.parametrize("slope", [0, 2])
+def test_noiseless_lines_are_reproduced(estimator, slope):
+    line = dare.Regression(lambda x: 1 + slope * x[:, 0], 2, noise=0)
+    assert dare.sweep(line, estimator, [8, 300], 1).table["risk"].max() < 1e-9
+
+
+def test_nearest_neighbours_have_risk_sigma_squared_over_k():
+    risks = dare.sweep(ZERO, dare.Neighbours(k=10), [1000], 12).table["risk"]
+    assert risks.mean() == pytest.approx(0.1, abs=4 * scipy.stats.sem(risks))
+
+
+def test_nearest_neighbours_saturate_on_a_smooth_target():
+    problem = dare.Regression(lambda x: 10 * x[:, 0], beta=4)
+    rate = dare.sweep(problem, "knn", [256, 1024, 4096], 12).rate()
+    assert rate.slope == pytest.approx(-0.75, abs=0.08)
+
+
+def test_a_local_polynomial_is_weighted_least_squares():
+    x, y = dare.Holder(1, 1).draw(Keys(0, 0), 500).samples
+    model = dare.LocalPolynomial(degree=2, bandwidth=0.2).fit(KEY, Data(x, y), Hints(1, 1)).model
+    points = np.array([0.0, 0.31, 0.35, 0.9])
+    for point, value in zip(points, model(points[:, None]), strict=True):
+        t = x[:, 0].astype(float) - point
+        assert value == pytest.approx(
+            np.polyfit(t, y, 2, w=np.sqrt(np.maximum(1 - (t / 0.2) ** 2, 0)))[-1]
+        )
+
+
+def test_a_global_polynomial_has_risk_of_about_its_terms_over_n():
+    risks = dare.sweep(ZERO, dare.LocalPolynomial(degree=3, bandwidth=100), [400], 60).table["risk"]
+    assert risks.mean() == pytest.approx(4 / 400, abs=4 * scipy.stats.sem(risks))
+
+
+def test_kernel_ridge_has_its_closed_form():
+    x, y = dare.Holder(1, 1).draw(Keys(0, 0), 200).samples
+    model = dare.KernelRidge(order=0.5, penalty=0.01).fit(KEY, Data(x, y), Hints(1, 1)).model
+    kernel = np.exp(-2 * np.abs(x.astype(float) - x.T))
+    np.testing.assert_allclose(
+        model(x), kernel @ np.linalg.solve(kernel + 2 * np.eye(200), y), atol=1e-8
+    )
+
+
+def test_the_sparse_network_keeps_its_constraints_and_learns():
+    problem, net = dare.Holder(1, 2), dare.SparseNetwork(bound=1.5)
+    for n in 200, 300:
+        fit = dare.replay(problem, net, n=n)
+        weights = np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(fit.model.network)])
+        assert np.abs(weights).max() <= 1
+        assert fit.row["nonzero"] == np.count_nonzero(weights) <= net.weights_at(n, problem.hints)
+        assert len(fit.model.network) - 1 == net.depth_at(n)
+        assert np.abs(fit.model(50 * fit.draw.test.x - 25)).max() == pytest.approx(1.5, rel=1e-5)
+        assert fit.row["risk"] < 0.7 * fit.draw.test.y.var()
+
+
+def test_scikit_learn_objects_get_a_fresh_seeded_copy():
+    forest = ExtraTreesRegressor(3)
+    first, second = (dare.sweep(dare.Holder(), forest, [64, 128], 2).table for _ in range(2))
+    assert first.equals(second)
+    assert set(first["estimator"]) == {"ExtraTreesRegressor"}
+    assert not hasattr(forest, "estimators_")
+
+
+def test_a_jax_pair_gets_exactly_its_samples():
+    mean = dare.JaxPair(lambda key, x, y: y.mean(), lambda value, x: jnp.full(len(x), value))
+    fit = dare.replay(ZERO, dataclasses.replace(mean, name="mean"), n=50)
+    assert fit.row["risk"] == pytest.approx(fit.data.y.mean() ** 2, rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"width": 10**6}, "past the limit"),
+        ({"validation": 1}, "validation"),
+        ({"optimizer": "adam"}, "optax"),
+    ],
+)
+def test_bad_networks_are_refused(settings, message):
+    with pytest.raises(dare.InputError, match=message):
+        dare.MLP(**settings)
