@@ -9,7 +9,7 @@ import os
 import queue
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import scipy.linalg  # noqa: F401  (Loads SciPy's own BLAS, so that the thread limit finds it.)
@@ -22,6 +22,12 @@ U = TypeVar("U")
 def batching() -> bool:
     """Whether fits run many at a time."""
     return jax.default_backend() != "cpu"
+
+
+def current() -> Any:
+    """The device that this thread computes on."""
+    chosen = jax.default_device.value
+    return jax.local_devices(backend=chosen)[0] if isinstance(chosen, str | None) else chosen
 
 
 def cores() -> int:

@@ -7,6 +7,7 @@ import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import jax
@@ -16,11 +17,15 @@ import optax
 import pytest
 from jax import lax
 
+import dare
+from dare import devices
+from dare.estimators import base, mlp
 from dare.networks import Layer, fused, output
 from dare.networks.fused import Adam, Moments, batching, selftest
 from dare.networks.fused.layout import BATCH, Layout
 from dare.networks.fused.selftest import ADAM, by_kernel, by_optax, mismatch, trials
 from dare.networks.steps import Batches
+from dare.problems.base import Data, Hints, Keys
 
 CPU = jax.devices("cpu")[0]
 NARROW = Layout(1, (24, 24))
@@ -360,3 +365,54 @@ def test_kernel_compiles_for_an_h100(h100, layout, adam, blocks, spill_limit, mo
     print(f"{registers} registers, {spilled} bytes spilled, {shared} bytes of shared memory")
     assert 80_000 < shared <= 233_472 // blocks - 1024 - 128
     assert int(spilled) <= spill_limit
+
+
+@pytest.fixture
+def as_on_hopper(monkeypatch):
+    """Makes `MLP` choose its path as it would on a GPU that gives the `verdict`."""
+
+    def pretend(verdict=None):
+        monkeypatch.setattr(devices, "current", lambda: SimpleNamespace(platform="gpu"))
+        monkeypatch.setattr(devices, "batching", lambda: True)
+        monkeypatch.setattr(fused, "unavailable", lambda *_: verdict)
+
+    return pretend
+
+
+def test_a_run_says_why_it_did_not_use_the_kernel(as_on_hopper):
+    as_on_hopper()
+    sgd = dare.MLP(optimizer=optax.sgd(0.1)).program(256, 2, Hints(1, 2))
+    assert (sgd.path, sgd.stepper.horizon) == ("xla, because the kernel runs only Adam and AdamW", 0)
+    as_on_hopper("it disagreed")
+    assert dare.MLP().program(256, 2, Hints(1, 2)).path == "xla, because it disagreed"
+
+
+@pytest.mark.parametrize("settings", [{}, {"optimizer": optax.adam(1e-3), "validation": 0}])
+def test_a_whole_fit_in_the_kernel_matches_the_portable_one(
+    interpreter, as_on_hopper, monkeypatch, settings
+):
+    net, hints = dare.MLP(width=32, depth=2, steps=8, **settings), Hints(1, 2)
+    datas = [dare.Holder().draw(Keys(0, r), n).samples for r, n in enumerate((200, 300))]
+    keys, x = list(jax.random.split(jax.random.key(0))), datas[0].x
+    portable = list(net.fit_group(keys, datas, hints))
+    as_on_hopper()
+    monkeypatch.setattr(mlp, "Stepper", functools.partial(mlp.Stepper, interpret=True))
+    # The interpreter has side effects, which a loop of varying length under vmap cannot hold.
+    monkeypatch.setattr(devices, "batching", lambda: not net.validation)
+    for got, want in zip(net.fit_group(keys, datas, hints), portable, strict=True):
+        assert (got.diagnostics["path"], want.diagnostics["path"]) == ("fused", "xla")
+        assert np.std(got.model(x) - want.model(x)) < 0.03 * np.std(want.model(x))
+
+
+def test_the_default_program_compiles_for_an_h100(h100, as_on_hopper):
+    as_on_hopper()
+    net, hints = dare.MLP(), Hints(1, 2)
+    data = net.pad(Data(np.zeros((300, 2)), np.zeros(300)))
+    programs, datas = base.stack([(net.program(n, 2, hints), data) for n in (256, 300)])
+    sharding = jax.NamedSharding(jax.sharding.Mesh([h100], "gpu"), jax.P())
+    arguments = jax.tree.map(
+        lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding),
+        (programs, jax.random.split(jax.random.key(0)), datas),
+    )
+    train = jax.jit(jax.vmap(lambda program, key, data: program(key, data).model))
+    assert "mosaic_gpu" in train.lower(*arguments).compile().as_text()

@@ -124,7 +124,7 @@ def fit_many(
             return i, jax.block_until_ready(
                 _fit_one(program, key, np.asarray(i), order, take(data, i))
             )
-        chunk = jax.device_put((key, take(data, slice(i, i + size))), jax.default_device.value)
+        chunk = jax.device_put((key, take(data, slice(i, i + size))), devices.current())
         indices = np.arange(m)[i : i + size]
         return i, jax.block_until_ready(_fit_chunk(program, chunk[0], indices, order, chunk[1]))
 

@@ -14,7 +14,7 @@ import numpy as np
 import optax
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from dare import checks
+from dare import checks, devices
 from dare.checks import InputError
 from dare.estimators.base import Fit, JaxEstimator
 from dare.networks import Layer, Network, fused, output
@@ -229,8 +229,8 @@ class MLP(JaxEstimator):
         """The fused kernel where it may be used, else XLA, and the name of the path."""
         adam = fused.Adam(b2=0.99, weight_decay=float(self.weight_decay))
         portable = Stepper(adam, self.optimizer, batch_size=self.batch_size)
-        device = jax.default_device.value or jax.local_devices()[0]
-        if getattr(device, "platform", device) != "gpu":
+        device = devices.current()
+        if device.platform != "gpu":
             return portable, "xla"
         reason = fused.unavailable(device, dim, widths, self.batch_size)
         if reason or jax.enable_x64.value:
