@@ -7,4 +7,4 @@ def minimax_exponent(beta: float, dim: float) -> float:
     >>> minimax_exponent(beta=1, dim=2)
     -0.5
     """
-    return -2 * beta / (2 * beta + dim)
+    return float(-2 * beta / (2 * beta + dim))

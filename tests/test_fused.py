@@ -382,7 +382,10 @@ def as_on_hopper(monkeypatch):
 def test_a_run_says_why_it_did_not_use_the_kernel(as_on_hopper):
     as_on_hopper()
     sgd = dare.MLP(optimizer=optax.sgd(0.1)).program(256, 2, Hints(1, 2))
-    assert (sgd.path, sgd.stepper.horizon) == ("xla, because the kernel runs only Adam and AdamW", 0)
+    assert (sgd.path, sgd.stepper.horizon) == (
+        "xla, because the kernel runs only Adam and AdamW",
+        0,
+    )
     as_on_hopper("it disagreed")
     assert dare.MLP().program(256, 2, Hints(1, 2)).path == "xla, because it disagreed"
 

@@ -63,6 +63,14 @@ def test_steps_are_gradient_descent_on_the_first_n_rows():
     np.testing.assert_allclose(ravel_pytree(got)[0], ravel_pytree(expected)[0], atol=1e-6)
 
 
+def test_an_optimiser_with_a_line_search_gets_the_loss():
+    x = jnp.linspace(-1, 1, 16)[:, None]
+    start, lbfgs = he_network(jax.random.key(0), (1, 1)), optax.lbfgs()
+    batches = batches_of(x, 3 * x[:, 0] + 1, jnp.int32(16), 16)
+    [layer], _ = steps.advance(lbfgs, start, lbfgs.init(start), batches, 0, 6)
+    np.testing.assert_allclose([layer.weight[0], layer.bias], [[3], [1]], atol=1e-3)
+
+
 def test_padding_takes_no_part():
     rng = np.random.default_rng(2)
     rows = rng.normal(3, 2, size=(300, 3)).astype("f")

@@ -115,6 +115,24 @@ def test_an_edit_changes_the_description_and_nothing_else_does(source):
     assert one == again != two
 
 
+@pytest.mark.parametrize(
+    "source",
+    [
+        "LOG = []\ndef it(): LOG.append(1)",
+        "N = 0\ndef it():\n  global N\n  N += 1",
+        "C = {'n': 0}\ndef it(): C['n'] += 1",
+        "C = {}\ndef it(): C['k'] = 1",
+        "class M:\n  n = 0\n  def __call__(self): M.n += 1\nit = M()",
+        "class M:\n  log = []\n  def __call__(self): type(self).log.append(1)\nit = M()",
+    ],
+)
+def test_a_counter_or_a_cache_is_not_an_edit(source):
+    function = defined(source)
+    before = describe(function)
+    function()
+    assert describe(function) == before
+
+
 def test_library_objects_are_described_by_their_settings():
     assert describe(optax.adam(1e-3)) == describe(optax.adam(1e-3)) != describe(optax.adam(2e-3))
     assert describe(SVR(C=1)) == describe(SVR(C=1).fit([[0], [1]], [0, 1])) != describe(SVR(C=2))

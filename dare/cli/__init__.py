@@ -1,5 +1,6 @@
 """The command line. It parses, calls the library and prints. Heavy imports wait for a command."""
 
+import io
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -203,6 +204,8 @@ def figures(
 
 def main() -> None:
     """Bad input and a failing disk end with a message, not a traceback."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app()
     except (InputError, OSError) as error:

@@ -121,7 +121,8 @@ class MLP(JaxEstimator):
 
     Attributes:
         width: Units in each hidden layer, or a width per layer. By default 48 to 128, by n.
-        depth: The number of hidden layers.
+        depth: The number of hidden layers. By default 3, or 2 if `width` is left alone too and the
+            target is one-dimensional and so smooth that n supports under a dozen parameters.
         steps: The most optimiser steps. By default they grow with n, and up to fourfold more
             while the hold-out loss still falls quickly.
         batch_size: Samples per step.
@@ -139,7 +140,7 @@ class MLP(JaxEstimator):
 
     kind = "mlp"
     width: int | Sequence[int] | None = None
-    depth: int = 3
+    depth: int | None = None
     steps: int | None = None
     batch_size: int = 128
     learning_rate: float | None = None
@@ -153,7 +154,8 @@ class MLP(JaxEstimator):
         if isinstance(self.width, list | tuple):
             object.__setattr__(self, "width", tuple(self.width))
             object.__setattr__(self, "depth", len(self.width))
-        checks.whole("depth", self.depth, 1, checks.MAX_DEPTH)
+        if self.depth is not None:
+            checks.whole("depth", self.depth, 1, checks.MAX_DEPTH)
         for width in self.widths_at(checks.MIN_SIZE, Hints(None, 1)):
             checks.whole("width", width, 1, checks.MAX_WIDTH)
         if self.steps is not None:
@@ -182,9 +184,11 @@ class MLP(JaxEstimator):
         """The widths of the hidden layers at sample size n."""
         if isinstance(self.width, tuple):
             return self.width
-        pieces = hints.freedom(n) * _fineness(n, hints) ** 2
+        pieces = hints.freedom(n) * _fineness(n, hints) ** 3
         default = next(width for most, width in WIDTHS if pieces <= most)
-        return (default if self.width is None else self.width,) * self.depth  # type: ignore[return-value]
+        simple = self.width is None and hints.dim == 1 and hints.freedom(n) < 12
+        depth = self.depth or (2 if simple else 3)
+        return (default if self.width is None else self.width,) * depth  # type: ignore[return-value]
 
     def steps_at(self, n: int, hints: Hints) -> int:
         """The budget at sample size n: some epochs, and more for each parameter that n supports."""

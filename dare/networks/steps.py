@@ -1,12 +1,13 @@
 """Optimiser steps on one network through XLA: the definition that the fused kernel must match."""
 
+import functools
 from typing import NamedTuple
 
 import optax
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from dare.networks.passes import Network, gradients
+from dare.networks.passes import Network, gradients, squared_loss
 
 
 class Batches(NamedTuple):
@@ -26,12 +27,17 @@ def advance(
     stop: Int[Array, ""],
 ) -> tuple[Network, optax.OptState]:
     """Runs steps `start` to `stop - 1` on half the squared error of a ReLU network."""
+    update = optax.with_extra_args_support(optimizer).update
 
     def step(t: Array, carry: tuple[Network, optax.OptState]) -> tuple[Network, optax.OptState]:
         network, state = carry
         entry = lax.rem(t, batches.period)
-        gradient = gradients(network, batches.x[entry], batches.y[entry][None])
-        updates, state = optimizer.update(gradient, state, network)
+        x, y = batches.x[entry], batches.y[entry][None]
+        gradient = gradients(network, x, y)
+        # Line searches want the loss too. For other optimisers the compiler drops it.
+        loss = functools.partial(squared_loss, x=x, desired=y)
+        extras = {"value": loss(network), "grad": gradient, "value_fn": loss}
+        updates, state = update(gradient, state, network, **extras)
         return optax.apply_updates(network, updates), state
 
     return lax.fori_loop(start, stop, step, (network, state))

@@ -1,5 +1,6 @@
 """Reads the files that users bring: specs, and tables of risks."""
 
+import unicodedata
 from pathlib import Path
 
 from dare.checks import InputError
@@ -8,7 +9,7 @@ from dare.checks import InputError
 def read_text(path: Path) -> str:
     """A UTF-8 file, with or without a byte-order mark."""
     try:
-        return path.read_text(encoding="utf-8-sig")
+        return unicodedata.normalize("NFC", path.read_text(encoding="utf-8-sig"))
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 text; save it as UTF-8") from None
 

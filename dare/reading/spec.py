@@ -50,6 +50,8 @@ class Spec:
             top = _normalised(tomllib.loads(read_text(path)) if path else {})
         except tomllib.TOMLDecodeError as error:
             raise InputError(f"{path} is not valid TOML: {error}") from None
+        if path and not top:
+            raise InputError(f"{path} is empty")
         named = [each for each, sections in SECTIONS.items() if top.keys() & set(sections)]
         if len({*named, *filter(None, [setting])}) > 1:
             raise InputError(

@@ -89,13 +89,14 @@ def run(
     tasks = experiment.tasks(missing, devices.cores() if client is None else len(missing))
     costs = {task.cells[0]: task.cost for task in tasks}
     rows: list[Row] = []
+    done = run_locally(tasks) if client is None else run_on_cluster(tasks, client)
     stopped = False
     try:
         with (
             _recorder(folder if tasks else None, rows, client) as record,
             progress_bar(len(missing), sum(costs.values()), progress) as advance,
+            contextlib.closing(done),
         ):
-            done = run_locally(tasks) if client is None else run_on_cluster(tasks, client)
             for finished in done:
                 for row in finished:
                     row |= benchmarks(experiment.problems[row["problem"]], row["n"])

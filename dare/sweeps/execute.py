@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Sequence
 from typing import Any
 
 import numpy as np
@@ -58,13 +58,13 @@ def row_of(cell: Cell, draw: Draw, fit: Fit) -> Row:
     return {**cell._asdict(), **outcome, **scores, **diagnostics}
 
 
-def run_locally(tasks: Sequence[Task]) -> Iterator[list[Row]]:
+def run_locally(tasks: Sequence[Task]) -> Generator[list[Row], None, None]:
     """The rows of each task as it ends, using as many cores as memory allows."""
     if not tasks:
-        return iter(())
+        return
     need = max(t.estimator.memory(t.cells[-1].n, t.problem.inputs, t.problem.hints) for t in tasks)
     batched = devices.batching() and any(isinstance(t.estimator, JaxEstimator) for t in tasks)
-    return devices.as_completed(run_task, tasks, devices.threads(need, batched=batched))
+    yield from devices.as_completed(run_task, tasks, devices.threads(need, batched=batched))
 
 
 def _run_remotely(task: Task) -> list[Row]:
@@ -72,7 +72,7 @@ def _run_remotely(task: Task) -> list[Row]:
     return run_task(task)
 
 
-def run_on_cluster(tasks: Sequence[Task], client: Any) -> Iterator[list[Row]]:
+def run_on_cluster(tasks: Sequence[Task], client: Any) -> Generator[list[Row], None, None]:
     """The same on a Dask client or a scheduler's address. Dask reruns what a lost worker held."""
     try:
         import distributed

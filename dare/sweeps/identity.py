@@ -4,7 +4,9 @@ A user's function or class is described by a hash of its code and of the values 
 Code in installed packages is described by its name and its settings.
 """
 
+import contextlib
 import dataclasses
+import dis
 import enum
 import functools
 import hashlib
@@ -98,32 +100,59 @@ def _codes(code: types.CodeType) -> Iterator[types.CodeType]:
             yield from _codes(constant)
 
 
-def _function_parts(function: types.FunctionType) -> Iterator[Any]:
-    yield function.__defaults__, function.__kwdefaults__
-    yield [cell.cell_contents for cell in function.__closure__ or () if cell != types.CellType()]
-    if _installed(function.__globals__.get("__name__")):
-        return
+def _written(function: types.FunctionType) -> set[Any]:
+    """The names that a function itself changes, such as counters and caches.
+
+    Their values differ after every run, and are no part of what the user wrote.
+    """
+    names = set()
     for code in _codes(function.__code__):
+        steps = list(dis.get_instructions(code))
+        steps += steps[-1:] * 2
+        for step, after, later in zip(steps, steps[1:], steps[2:], strict=False):
+            stored = step.opname in ("STORE_GLOBAL", "STORE_DEREF")
+            grown = after.argval in ("append", "extend") and after.opname != "LOAD_CONST"
+            indexed = later.opname == "STORE_SUBSCR" or (later.opname, later.arg) == ("COPY", 2)
+            if (stored or grown or indexed) and step.argval not in code.co_cellvars:
+                names.add(step.argval)
+            if after.opname == "STORE_ATTR" and "self" not in step.argrepr:
+                names.add(after.argval)
+    return names
+
+
+def _function_parts(function: types.FunctionType) -> Iterator[Any]:
+    own = not _installed(function.__globals__.get("__name__"))
+    written = _written(function) if own else set()
+    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+    yield function.__defaults__, function.__kwdefaults__
+    for name, cell in cells:
+        with contextlib.suppress(ValueError):  # The cell is still empty.
+            yield None if name in written else cell.cell_contents
+    for code in _codes(function.__code__) if own else ():
         yield code.co_code, code.co_names
         yield [c for c in code.co_consts if not isinstance(c, types.CodeType)]
-        read = [
-            function.__globals__[name] for name in code.co_names if name in function.__globals__
-        ]
+        names = [name for name in code.co_names if name not in written]
+        read = [function.__globals__.get(name) for name in names]
         yield read
         for module in read:
             if isinstance(module, types.ModuleType) and not _installed(module.__name__):
-                yield [vars(module).get(name) for name in code.co_names]
+                yield [vars(module).get(name) for name in names]
 
 
 def _class_hash(cls: type, inner: Any) -> dict[str, str]:
-    def matters(name: str, member: Any) -> bool:
-        return isinstance(member, types.FunctionType) or not name.startswith(("__", "_abc_"))
-
-    own = [base for base in cls.__mro__ if not _installed(base.__module__)]
-    members = [{k: v for k, v in vars(base).items() if matters(k, v)} for base in own]
-    for table in members:
-        table.update({k: v.fget for k, v in table.items() if isinstance(v, property)})
-    return {"hash": _hash(inner(members))} if own else {}
+    own = [vars(base) for base in cls.__mro__ if not _installed(base.__module__)]
+    methods = [m for members in own for m in members.values() if isinstance(m, types.FunctionType)]
+    written = set().union(*map(_written, methods))
+    described = [
+        {
+            name: member.fget if isinstance(member, property) else member
+            for name, member in members.items()
+            if isinstance(member, types.FunctionType)
+            or not (name.startswith(("__", "_abc_")) or name in written)
+        }
+        for members in own
+    ]
+    return {"hash": _hash(inner(described))} if own else {}
 
 
 def differences(old: Any, new: Any, path: str = "") -> Iterator[str]:

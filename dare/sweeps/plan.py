@@ -6,6 +6,8 @@ import itertools
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from dare import checks, devices
 from dare.adaptation.foreign import Skada
 from dare.catalogue import estimator_class
@@ -180,6 +182,7 @@ def _label(part: Any, always: Collection[str] = ()) -> str:
     settings = []
     for field in sorted(dataclasses.fields(part), key=lambda field: field.name not in always):
         value = getattr(part, field.name)
+        value = value.item() if isinstance(value, np.generic) else value
         if value is None or (field.name not in always and value == field.default):
             continue
         if isinstance(value, tuple) and all(isinstance(item, int | float) for item in value):
