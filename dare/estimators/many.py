@@ -115,18 +115,20 @@ def fit_many(
     stacked = devices.batching() and isinstance(method, JaxEstimator)
     size = devices.chunk_size(method.memory(n, dim, hints), m) if stacked else 1
 
+    program = method.program(n, dim, hints) if isinstance(method, JaxEstimator) else None
+
     def fit(i: int) -> tuple[int, Fit]:
-        if not isinstance(method, JaxEstimator):
+        if not isinstance(method, JaxEstimator) or program is None:
             shuffled = Data(*(np.asarray(a[i])[order] for a in data))
             return i, method.fit(jax.random.fold_in(key, i), shuffled, hints)
-        program = method.program(n, dim, hints)
         if not stacked:
             return i, jax.block_until_ready(
                 _fit_one(program, key, np.asarray(i), order, take(data, i))
             )
         chunk = jax.device_put((key, take(data, slice(i, i + size))), devices.current())
-        indices = np.arange(m)[i : i + size]
-        return i, jax.block_until_ready(_fit_chunk(program, chunk[0], indices, order, chunk[1]))
+        # The kernel is checked on each device before that device uses it.
+        here, indices = method.program(n, dim, hints), np.arange(m)[i : i + size]
+        return i, jax.block_until_ready(_fit_chunk(here, chunk[0], indices, order, chunk[1]))
 
     threads = devices.threads(method.memory(n, dim, hints), batched=stacked)
     done = dict(devices.as_completed(fit, range(0, m, size), threads))

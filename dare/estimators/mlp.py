@@ -214,7 +214,8 @@ class MLP(JaxEstimator):
         extends = self.steps is None and self.optimizer is None
         budget = search, steps - search, self.rate_at(n, hints), CHECKPOINTS * (1 + extends)
         kept = n - max(1, round(self.validation * n)) if self.validation else None
-        roughness = np.clip(0.2 * math.log2(hints.resolution(n) / 7), 0, 0.8)
+        resolution = hints.resolution(n)
+        roughness = min(0.2 * math.log2(resolution / 7), 0.8) if resolution > 9 else 0.0
         stepper, path = self._stepper(dim, widths, steps * (4 if extends else 1))
         rows, held, limits, rough = jax.tree.map(_scalar, (n, kept, budget, roughness))
         return Training(

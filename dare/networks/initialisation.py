@@ -34,7 +34,13 @@ def _quantiles(values: Array, levels: np.ndarray) -> Array:
         above = (values <= middle[:, None]).mean(axis=1) >= levels
         return jnp.where(above, ends[0], middle), jnp.where(above, middle, ends[1])
 
-    return jax.lax.fori_loop(0, 14, halve, (values.min(axis=1), values.max(axis=1)))[0]
+    return jax.lax.fori_loop(0, 11, halve, (values.min(axis=1), values.max(axis=1)))[0]
+
+
+def _whitened(weight: Array, centred: Array, roughness: Array) -> Array:
+    variances, axes = jnp.linalg.eigh(centred @ centred.T)
+    relative = jnp.maximum(variances, 0) / (variances[-1] + 1e-30) + 1e-6
+    return (weight * relative[None] ** (-roughness / 2)) @ axes.T
 
 
 def spread_network(
@@ -55,9 +61,9 @@ def spread_network(
             weight = weight / jnp.linalg.norm(weight, axis=1, keepdims=True)
         else:
             centred = x - x.mean(axis=1, keepdims=True)
-            variances, axes = jnp.linalg.eigh(centred @ centred.T)
-            relative = jnp.maximum(variances, 0) / (variances[-1] + 1e-30) + 1e-6
-            weight = (weight * relative[None] ** (-roughness / 2)) @ axes.T
+            weight = jax.lax.cond(
+                roughness > 0, _whitened, lambda w, *_: w, weight, centred, roughness
+            )
             spread = jnp.sqrt(jnp.mean(jnp.square(weight @ centred), axis=1, keepdims=True))
             weight = weight / jnp.where(spread > 0, spread, 1) * (0.5 if level == 1 else 0.25)
         sums = weight @ x
