@@ -86,7 +86,8 @@ def theorem_1(figure: Figure, folder: Path) -> None:
 def theorem_2(figure: Figure, folder: Path) -> None:
     result, ax = read_result(folder, "impossible"), figure.subplots()
     for index, (name, worst) in enumerate(result.worst_case().items()):
-        ax.plot(worst, label=str(name), fillstyle="none", **style(index))
+        gaps = ", gaps: failed fits" if worst.isna().any() else ""
+        ax.plot(worst, label=f"{name}{gaps}", **style(index))
     radius = next(iter(result.settings["problems"].values()))["settings"]["radius"]
     ax.axhline(radius**2 / 9, color="0.2", linestyle="-.", linewidth=0.9, label="$K^2/9$")
     log_axes(ax, "mean target risk in the worse world")

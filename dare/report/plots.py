@@ -37,7 +37,15 @@ PAPER: Any = {
 def style(index: int) -> dict[str, Any]:
     """The colour and the marker of the index-th curve."""
     colour, marker = COLOURS[index % len(COLOURS)], MARKERS[index % len(MARKERS)]
-    return {"color": colour, "marker": marker, "markersize": 3.5, "linewidth": 1.0}
+    # Every other marker is hollow and larger, so that curves that coincide both show.
+    fill, size = ("none", 5.0) if index % 2 else ("full", 3.5)
+    return {
+        "color": colour,
+        "marker": marker,
+        "fillstyle": fill,
+        "markersize": size,
+        "linewidth": 1,
+    }
 
 
 def literal(text: str) -> str:
@@ -56,7 +64,7 @@ def axes_or_new(ax: Axes | None) -> Axes:
 def legend_below(ax: Axes, columns: int = 1) -> None:
     """A legend under the axis label, where it hides no data."""
     lower = matplotlib.transforms.ScaledTranslation(
-        0, -3.6 * matplotlib.rcParams["font.size"] / 72, ax.figure.dpi_scale_trans
+        0, -3.9 * matplotlib.rcParams["font.size"] / 72, ax.figure.dpi_scale_trans
     )
     place = {"bbox_to_anchor": (0.5, 0), "bbox_transform": ax.transAxes + lower}
     ax.legend(
@@ -143,8 +151,7 @@ def plot_terms(
     ax = axes_or_new(ax)
     means = rows[rows["status"] == "ok"].groupby("n")[list(terms)].mean()
     for index, (column, label) in enumerate(terms.items()):
-        fill = "none" if index % 2 else "full"
-        ax.plot(means[column].where(means[column] > 0), label=label, fillstyle=fill, **style(index))
+        ax.plot(means[column].where(means[column] > 0), label=label, **style(index))
     log_axes(ax, "mean")
     legend_below(ax, 3)
     return ax
@@ -167,6 +174,11 @@ def plot_atlas(result: "Result", ax: Axes | None = None) -> Axes:
         label = literal(estimator) + (", some failed" if any(rate.failed for rate in own) else "")
         ax.errorbar(
             x, [rate.slope for rate in own], errors, linestyle="none", label=label, **style(index)
+        )
+    for rate in (rates[name] for name in owners if rates[name].ambient_theory is not None):
+        place = rate.theory or 0, rate.slope
+        ax.annotate(
+            "$d_g < d$", place, (7, 0), textcoords="offset points", va="center", fontsize="x-small"
         )
     references = {(rate.theory, rate.reference_slope) for rate in rates.values() if rate.reference}
     if references:
