@@ -6,7 +6,7 @@
 Equal work: the same data, layers, optimiser (Adam at 1e-3), batch size and steps. Each program
 starts from its own usual initialisation, and its time runs from arrays to trained networks.
 `cold` is the first call, with compilation; `warm` is the best of the later ones. PyTorch is timed
-if it is installed. Run nothing else meanwhile.
+if it is installed, and scikit-learn, which is slow, on two shapes. Run nothing else meanwhile.
 """
 
 import argparse
@@ -48,7 +48,7 @@ def clock(function):
     return time.perf_counter() - start, value
 
 
-def equal_work(networks, steps, repeats):
+def equal_work(networks, steps, all_peers):
     for dim, depth, width in SHAPES:
         _, x, y = samples(dare.Holder(1, dim, min(dim, 2)), networks, 4096)
         x, y, key = jax.device_put(x), jax.device_put(y), jax.random.key(0)
@@ -61,12 +61,12 @@ def equal_work(networks, steps, repeats):
             "plain vmap": peers.plain_vmap(sizes, steps, key, x, y),
             "best XLA": peers.best_xla(sizes, steps, key, x, y),
         }
-        if importlib.util.find_spec("torch"):
+        if all_peers and importlib.util.find_spec("torch"):
             programs["PyTorch"] = peers.pytorch(sizes, steps, x, y)
-        if not devices.batching():
+        if all_peers and not devices.batching() and (depth, width) in ((3, 32), (3, 64)):
             programs["scikit-learn"] = peers.scikit_learn(sizes, steps, x, y)
         # Taking turns spreads any drift of the machine over all programs.
-        runs = [{name: clock(run) for name, run in programs.items()} for _ in range(1 + repeats)]
+        runs = [{name: clock(run) for name, run in programs.items()} for _ in range(3)]
         for name in programs:
             cold, predict = runs[0][name]
             yield {
@@ -113,11 +113,14 @@ def main():
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("--only", choices=["work", "risk"])
+    parser.add_argument("--jax-only", action="store_true", help="skip PyTorch and scikit-learn")
     parser.add_argument("--out", help="a CSV file for the table")
     options, accelerated = parser.parse_args(), devices.batching()
     rows = []
     if options.only != "risk":
-        rows += equal_work(*((1056, 2000) if accelerated else (32, 300)), repeats=2)
+        rows += equal_work(
+            *((1056, 2000) if accelerated else (32, 300)), all_peers=not options.jax_only
+        )
     if options.only != "work":
         rows += equal_risk([(1, 1), (1, 2)], 16 if accelerated else 4)
     table = pd.DataFrame(rows).assign(device=devices.describe(), jax=jax.__version__)

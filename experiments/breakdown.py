@@ -61,7 +61,7 @@ def validation_seconds(run):
 
 
 def main():
-    names = "cli", "report.folder", "sweeps.engine", "sweeps.execute", "sweeps.store"
+    names = "cli", "sweeps.outputs", "sweeps.engine", "sweeps.execute", "sweeps.store"
     cli, report, engine, execute, store = (importlib.import_module(f"dare.{n}") for n in names)
     import jax
 

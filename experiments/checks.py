@@ -70,7 +70,7 @@ def reference(folder):
         print(
             beta,
             dim,
-            [round(c.approximate_risk(n, 1) / c.exact_risk(n, 1), 3) for n in (1024, 4096)],
+            [round(c.approximate_risk(n, 1) / c.exact_risk(n, 1), 3) for n in (1024, 2048)],
         )
 
 
@@ -129,9 +129,8 @@ def scaling(folder):
         )
         if i % 100 == 0:
             compiled = sum(event.endswith("backend_compile_duration") for event in events)
-            print(
-                f"sweep {i}: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024} MB, {compiled} compilations"
-            )
+            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024
+            print(f"sweep {i}: {peak} MB, {compiled} compilations")
 
 
 def sieve_precision(folder):

@@ -151,7 +151,7 @@ def test_kernel_ridge_has_its_closed_form():
 
 def test_the_sparse_network_keeps_its_constraints_and_learns():
     problem, net = dare.Holder(1, 2), dare.SparseNetwork(bound=1.5)
-    for n in 200, 300:
+    for n in 200, 250:
         fit = dare.replay(problem, net, n=n)
         weights = np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(fit.model.network)])
         assert np.abs(weights).max() <= 1

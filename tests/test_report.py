@@ -8,8 +8,8 @@ from matplotlib.figure import Figure
 
 import dare
 from dare.paper.figures import all_figures
-from dare.report.folder import write_report
 from dare.report.plots import render
+from dare.sweeps.outputs import write_report
 
 LABEL = r"=_a $\x$ 50% <b>&|"
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from dare import checks
 from dare.checks import InputError
 from dare.paper.figures import all_figures
-from dare.report.folder import save, write_report
+from dare.sweeps.outputs import save, write_report
 from dare.sweeps.result import load
 
 

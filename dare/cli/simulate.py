@@ -60,7 +60,7 @@ def simulate(setting: str, flags: dict[str, Any]) -> None:
     # A batch system ends a job with SIGTERM.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     # Importing matplotlib takes a while, so it overlaps the fits.
-    report = ThreadPoolExecutor(1).submit(importlib.import_module, "dare.report.folder")
+    report = ThreadPoolExecutor(1).submit(importlib.import_module, "dare.sweeps.outputs")
     try:
         result = engine.run(
             experiment, out=out, client=flags["scheduler"], shard=shard, progress=True

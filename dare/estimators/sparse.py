@@ -2,61 +2,21 @@
 
 import dataclasses
 import math
+from typing import cast
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-import optax
-from jax import lax
-from jax.flatten_util import ravel_pytree
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import PRNGKeyArray
 
 from dare import checks
 from dare.estimators.base import Estimator, Fit
-from dare.estimators.mlp import MLP, Y_SCALE, NetworkModel
-from dare.networks import Layer, Network, steps
-from dare.networks.padded import batches_of
+from dare.estimators.mlp import MLP, NetworkModel
+from dare.networks import Layer, Network
 from dare.problems.base import Data, Hints
 
 CORE_DEPTH = 3
 DOUBLINGS = 16
 MIN_DEPTH = CORE_DEPTH + 3 + DOUBLINGS
-STAGES = 10
-
-
-@jax.jit
-def _prune(network: Network, x: Array, y: Array, n: Array, keep: Array, length: Array) -> Network:
-    """Trains on while the smallest weights are set to zero, in stages, until `keep` are left."""
-    batches, size = batches_of(x, y, n, 128), len(ravel_pytree(network)[0])
-    adam = optax.adam(lambda t: 4e-4 * (1 - t / (STAGES * length)), b2=0.99)
-
-    def stage(
-        carry: tuple[Network, optax.OptState], i: Array
-    ) -> tuple[tuple[Network, optax.OptState], None]:
-        network, state = carry
-        left = keep + (size - keep) * jnp.maximum(1 - (i + 1) / (STAGES - 3), 0) ** 3
-        # A weight matters in proportion to the rest of its layer. Biases go last.
-        scores = tuple(
-            Layer(jnp.abs(w) / (jnp.abs(w).mean() + 1e-30), jnp.abs(b) + 1e3) for w, b in network
-        )
-        flat, restore = ravel_pytree(scores)
-        mask = restore((jnp.argsort(jnp.argsort(-flat)) < left).astype(flat.dtype))
-
-        def masked(tree: Network) -> Network:
-            return jax.tree.map(jnp.multiply, tree, mask)
-
-        def update(
-            gradient: Network, state: optax.OptState, _: Network
-        ) -> tuple[Network, optax.OptState]:
-            updates, state = adam.update(gradient, state)
-            return masked(updates), state
-
-        optimizer = optax.GradientTransformation(adam.init, update)
-        return steps.advance(
-            optimizer, masked(network), state, batches, i * length, (i + 1) * length
-        ), None
-
-    return lax.scan(stage, (network, adam.init(network)), jnp.arange(STAGES))[0][0]
 
 
 def _into_class(core: Network, depth: int, bound: float) -> Network:
@@ -87,9 +47,9 @@ class SparseNetwork(Estimator):
     """A network with depth of order log n, about n φₙ log n non-zero weights, all within ±1, and
     output within ±F (Schmidt-Hieber, Annals of Statistics 48, 2020). φₙ is the theory's rate.
 
-    It trains and prunes a shallow core, and embeds that in the deep class. Units with no weight
-    pad it to any width, so only the others are stored. It does not minimise the loss over the
-    whole class, and the theorem holds only up to that gap.
+    It spends its weights on a dense, shallow core, trains that, and embeds it in the deep class.
+    Units with no weight pad it to any width, so only the others are stored. It does not search
+    the whole class, and the theorem holds only up to that optimisation gap.
 
     Attributes:
         sparsity: The constant c in s = c · n φₙ · log n. Up to 256 more serve the deep layers.
@@ -112,36 +72,32 @@ class SparseNetwork(Estimator):
         """The most non-zero weights and biases."""
         return 256 + math.ceil(self.sparsity * hints.freedom(n) * math.log(n))
 
-    def _core(self, n: int, hints: Hints) -> MLP:
-        width = 2 ** round(math.log2(self.weights_at(n, hints)) / 2 - 0.4)
-        return MLP(width=min(width, 256), depth=CORE_DEPTH)
+    def _core(self, n: int, dim: int, hints: Hints) -> MLP:
+        """The widest network whose weights, with those of the deep layers, are within the budget."""
+        spare = self.weights_at(n, hints) - 8 * DOUBLINGS - 2 * (self.depth_at(n) - MIN_DEPTH) - 12
+        widths = [w for w in (1, 2, 4, *range(8, 257, 8)) if 2 * w**2 + (dim + 5) * w <= spare]
+        if not widths:
+            raise checks.InputError(
+                f"at n = {n} the weights cannot hold {dim} inputs; raise sparsity"
+            )
+        return MLP(width=max(widths), depth=CORE_DEPTH)
+
+    def check(self, n: int, dim: int, hints: Hints) -> None:
+        self._core(n, dim, hints)
 
     def fit(self, key: PRNGKeyArray, data: Data, hints: Hints) -> Fit:
-        (n, _), mlp = data.x.shape, self._core(len(data.y), hints)
-        dense = mlp.fit(key, data, hints)
-        assert isinstance(dense.model, NetworkModel)
-        (weight, bias), *middle, last = dense.model.network
-        unit = float(np.std(data.y)) / Y_SCALE or 1.0
-        core = (
-            Layer(weight, bias - weight @ dense.model.centre),
-            *middle,
-            Layer(last.weight / unit, last.bias / unit),
-        )
-        # The readout is stored twice, and the deep layers need their share.
-        depth = self.depth_at(n)
-        overhead = len(last.weight[0]) + 8 * DOUBLINGS + 2 * (depth - MIN_DEPTH) + 11
-        keep = max(self.weights_at(n, hints) - overhead, 0)
-        length = 5 + dense.diagnostics["steps"] // (2 * STAGES)
-        *hidden, last = _prune(core, *mlp.pad(Data(data.x, data.y / unit)), n, keep, length)
-        network = _into_class(
-            (*hidden, Layer(last.weight * unit, last.bias * unit)), depth, self.bound
-        )
+        n, dim = data.x.shape
+        core = self._core(n, dim, hints).fit(key, data, hints)
+        dense = cast(NetworkModel, core.model)
+        (weight, bias), *rest = dense.network
+        first = Layer(weight, bias - weight @ dense.centre)
+        network = _into_class((first, *rest), self.depth_at(n), self.bound)
         nonzero = sum(np.count_nonzero(array) for array in jax.tree.leaves(network))
-        model = NetworkModel(network, jnp.zeros(data.x.shape[1]))
-        return Fit(model, {"depth": len(network) - 1, "nonzero": nonzero}, dense.faults)
+        model = NetworkModel(network, 0 * dense.centre)
+        return Fit(model, {"depth": len(network) - 1, "nonzero": nonzero}, core.faults)
 
     def cost(self, n: int, dim: int, hints: Hints) -> float:
-        return 1.5 * self._core(n, hints).cost(n, dim, hints)
+        return self._core(n, dim, hints).cost(n, dim, hints)
 
     def memory(self, n: int, dim: int, hints: Hints) -> float:
-        return self._core(n, hints).memory(n, dim, hints)
+        return self._core(n, dim, hints).memory(n, dim, hints)

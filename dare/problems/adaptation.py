@@ -71,7 +71,7 @@ class AdaptationDraw(Draw):
             target_y=self.target.y[:labels].copy() if labels else None,
         )
 
-    def score(self, n: int, model: Any) -> dict[str, float]:
+    def score(self, model: Any) -> dict[str, float]:
         """`risk` is R_T. A model that knows its class F_n adds the terms of the bounds."""
         risks = {"risk": squared_error(model, *self.target_test)}
         if not hasattr(model, "bound_terms"):

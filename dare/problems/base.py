@@ -84,8 +84,8 @@ class Draw(ABC):
         """What `estimator` is allowed to see at sample size n."""
 
     @abstractmethod
-    def score(self, n: int, model: Any) -> dict[str, float]:
-        """`risk` and any other columns for a model that was fitted at sample size n."""
+    def score(self, model: Any) -> dict[str, float]:
+        """`risk` and any other columns for a fitted model."""
 
 
 @dataclasses.dataclass(frozen=True)

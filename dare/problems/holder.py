@@ -31,7 +31,7 @@ class Holder(RegressionProblem):
         beta: The smoothness β.
         dim: The dimension d.
         feature_dim: The dimension d_g that a ReLU network g₀ maps onto. By default g₀ = identity.
-        radius: Scales f_s into C^β(K). By default its variance is of order one and K is large;
+        radius: Scales f_s into C^β(K). By default its heights are sⱼ^−β and K is large;
             with K near σ, almost all of the signal is lost in noise.
         reveal_features: Hands estimators g₀(x) in place of x: an oracle for compositions.
 

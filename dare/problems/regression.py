@@ -52,7 +52,7 @@ class RegressionDraw(Draw):
     def observe(self, n: int, estimator: Any) -> Data:
         return Data(self.samples.x[:n], self.samples.y[:n])
 
-    def score(self, n: int, model: Any) -> dict[str, float]:
+    def score(self, model: Any) -> dict[str, float]:
         return {"risk": squared_error(model, *self.test)}
 
 

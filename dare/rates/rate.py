@@ -160,11 +160,10 @@ class Rate:
         replicates, half = len(self.curve.without), (self.interval[1] - self.interval[0]) / 2
         if not replicates or not math.isfinite(half):
             return "To settle it, give several replicates at every size, or a wider range of n."
-        needed = replicates * (half / max(abs(distance - self.margin), 1e-9)) ** 2
-        if needed > 1000:
-            return (
-                "The slope lies at the edge of the margin: only a wider range of n can settle it."
-            )
+        gap = abs(distance - self.margin)
+        needed = replicates * (2.1 * float(self.curve.slope().error) / max(gap, 1e-9)) ** 2
+        if needed > 1000 and gap < self.margin / 10:
+            return "The slope lies at the margin's edge: only a wider range of n can settle it."
         return (
             f"To settle it, use about {max(math.ceil(needed), replicates + 1)} replicates in place "
             f"of {replicates}, or a wider range of n."

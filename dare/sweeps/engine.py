@@ -67,9 +67,11 @@ def adapt(
 
     The table's `risk` is R_T, and the terms of the bounds stand beside it.
     """
-    if isinstance(scenario, str):
-        scenario = problem_class(scenario, "adaptation")()
-    return sweep(scenario, methods, *arguments, **options)
+    scenarios = [
+        problem_class(each, "adaptation")() if isinstance(each, str) else each
+        for each in (scenario if isinstance(scenario, list | tuple) else [scenario])
+    ]
+    return sweep(scenarios, methods, *arguments, **options)
 
 
 def run(

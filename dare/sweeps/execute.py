@@ -48,7 +48,7 @@ def _out_of_resources(error: Exception) -> bool:
 
 def row_of(cell: Cell, draw: Draw, fit: Fit) -> Row:
     """Scores a fit and gives it a status."""
-    scores = draw.score(cell.n, fit.model)
+    scores = draw.score(fit.model)
     faults = [fault for fault, raised in fit.faults.items() if raised]
     if not math.isfinite(scores["risk"]):
         faults.append(("diverged", "the predictions are not finite"))

@@ -1,16 +1,13 @@
 """The figures and tables that a run's folder holds beside its risks."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import matplotlib
 from matplotlib.figure import Figure
 
 from dare.report.plots import COLUMN, PAPER, literal, plot_atlas, plot_terms, rates_figure, render
+from dare.sweeps.result import Result
 from dare.sweeps.store import replace
-
-if TYPE_CHECKING:
-    from dare.sweeps.result import Result
 
 MAX_CURVES = 24
 """More than this would be unreadable in one picture, so only the atlas is drawn."""
@@ -25,7 +22,7 @@ def save(figure: Figure, stem: Path) -> list[Path]:
     return paths
 
 
-def write_report(result: "Result", folder: Path) -> list[Path]:
+def write_report(result: Result, folder: Path) -> list[Path]:
     """Writes the figures, the slope tables and the methods paragraph. Returns the figures' paths."""
     summary, figures = result.summary(), {}
     if not summary.rates:
