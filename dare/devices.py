@@ -9,6 +9,7 @@ import os
 import queue
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
+from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 import jax
@@ -28,6 +29,14 @@ def current() -> Any:
     """The device that this thread computes on."""
     chosen = jax.default_device.value
     return jax.local_devices(backend=chosen)[0] if isinstance(chosen, str | None) else chosen
+
+
+def full_precision() -> AbstractContextManager[None]:
+    """Accelerators round the factors of a product to 8 or 11 bits, which rough targets resolve.
+
+    The CPU does not, and asking it for full precision only selects slower code.
+    """
+    return jax.default_matmul_precision(None if jax.default_backend() == "cpu" else "highest")
 
 
 def cores() -> int:

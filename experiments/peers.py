@@ -3,12 +3,15 @@
 import functools
 import itertools
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import lax
+
+from dare.devices import cores
 
 BATCH = 128
 
@@ -60,11 +63,18 @@ def plain_vmap(sizes, steps, key, x, y):
 
 
 def best_xla(sizes, steps, key, x, y):
-    """Half-precision activations and an unrolled loop on a GPU; cache-sized groups on a CPU."""
+    """Half-precision activations and an unrolled loop on a GPU; a network per core on a CPU."""
     if jax.default_backend() != "cpu":
         return _runner(jax.vmap(_trainer(sizes, steps, jnp.float16, unroll=4)), key, x, y)
-    train = _trainer(sizes, steps)
-    return _runner(lambda *a: lax.map(lambda one: train(*one), a, batch_size=8), key, x, y)
+    train = jax.jit(_trainer(sizes, steps))
+    jobs = list(zip(jax.random.split(key, len(x)), x, y, strict=True))
+
+    def run():
+        with ThreadPoolExecutor(cores()) as pool:
+            fits = list(pool.map(lambda job: jax.block_until_ready(train(*job)), jobs))
+        return lambda new: [apply(params, a) for params, a in zip(fits, new, strict=True)]
+
+    return run
 
 
 def pytorch(sizes, steps, x, y):

@@ -11,6 +11,7 @@ from jax import lax
 from jaxtyping import Array, PRNGKeyArray
 
 from dare.adaptation.closed_form import check_constants, check_features
+from dare.devices import full_precision
 from dare.networks import Layer, Network, output
 from dare.networks.initialisation import he_network, spread_network
 
@@ -96,7 +97,7 @@ def _ascend(
         return _bounded(optax.tree.add_scale(pair, size, gradient), radius), value
 
     start = _bounded(_pair(key, (source.shape[1], *widths, 1)), radius)
-    with jax.default_matmul_precision("highest"):
+    with full_precision():
         return lax.scan(step, start, jnp.arange(steps))[1].max().clip(min=0)
 
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from dare import checks
 from dare.checks import InputError
+from dare.devices import full_precision
 
 
 def check_constants(c: Any, radius: Any) -> None:
@@ -54,7 +55,7 @@ def discrepancy(
         check_constants(float(c), float(radius))
         if not (np.isfinite(source).all() and np.isfinite(target).all()):
             raise InputError("the features hold NaN or infinity")
-    with jax.default_matmul_precision("highest"):
+    with full_precision():
         return from_moments(
             source.T @ source / len(source), target.T @ target / len(target), c, radius
         )

@@ -16,6 +16,7 @@ from jaxtyping import Array, PRNGKeyArray
 from dare.adaptation.closed_form import from_moments
 from dare.adaptation.elements import Elements, Moments
 from dare.adaptation.maps import FeatureNetwork, Shift, into_cube
+from dare.devices import full_precision
 from dare.problems.base import Hints
 
 STARTS = 6
@@ -108,7 +109,7 @@ def _descend(
 
     def step(t: Array, carry: tuple[FeatureNetwork, Any]) -> tuple[FeatureNetwork, Any]:
         g, state = carry
-        with jax.default_matmul_precision("highest"):
+        with full_precision():
             gradient = jax.grad(objective)(g, radius * stage.softness ** (1 - t / stage.steps / 2))
         gradient = dataclasses.replace(
             gradient, network=optax.tree.scale(stage.hidden, gradient.network)

@@ -16,6 +16,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from dare import checks, devices
 from dare.checks import InputError
+from dare.devices import full_precision
 from dare.estimators.base import Fit, JaxEstimator
 from dare.networks import Layer, Network, fused, output
 from dare.networks.bottleneck import PILOTS, learn_projection
@@ -41,7 +42,7 @@ class NetworkModel(eqx.Module):
 
     @jax.jit
     def __call__(self, x: Float[Array, "k dim"]) -> Float[Array, " k"]:
-        with jax.default_matmul_precision("highest"):
+        with full_precision():
             return output(self.network, (x - self.centre[None]).T)[0]
 
 
@@ -59,8 +60,7 @@ class Training(eqx.Module):
     path: str = eqx.field(static=True)
 
     def __call__(self, key: PRNGKeyArray, data: Data) -> Fit:
-        # Accelerators round products to 8 or 11 bits by default, which rough targets resolve.
-        with jax.default_matmul_precision("highest"):
+        with full_precision():
             return self._fit(key, data)
 
     def _fit(self, key: PRNGKeyArray, data: Data) -> Fit:

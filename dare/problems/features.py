@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from dare.devices import full_precision
 from dare.networks import Layer, Network, output
 from dare.problems.series import Series
 
@@ -19,7 +20,7 @@ class FeatureMap(eqx.Module):
 
     @jax.jit
     def __call__(self, x: Float[Array, "n d"]) -> Float[Array, "n d_g"]:
-        with jax.default_matmul_precision("highest"):
+        with full_precision():
             return jnp.clip(output(self.network, x.T).T, 0, 1)
 
 
