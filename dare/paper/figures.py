@@ -160,7 +160,10 @@ def features(figure: Figure, folder: Path) -> None:
 
 def speed(figure: Figure, folder: Path) -> None:
     table = read_table(folder, "speed")
-    tests = table.groupby("test", sort=False)
+    # A program whose risk is more than 5% above the peer's at some n has not reached equal risk.
+    tests = table[(table["test"] == "equal work") | (table["loss"] <= 1.05)].groupby(
+        "test", sort=False
+    )
     for ax, (test, rows) in zip(figure.subplots(1, 2, width_ratios=[3, 2]), tests, strict=True):
         cases = list(rows["case"].unique())
         for index, (program, own) in enumerate(
