@@ -116,7 +116,8 @@ def _print(result: Result, as_json: bool, diagnose: bool | None) -> None:
             plain_table(terms_table({name: result.rows(name) for name in result.curves})),
             end="\n\n",
         )
-    print(result, *(f"\n{name}. {diagnosis}" for name, diagnosis in diagnoses.items()), sep="\n")
+    findings = (f"\n{name}. {diagnosis}" for name, diagnosis in diagnoses.items())
+    print(summary, *result.caveats(), *findings, sep="\n")
 
 
 def _shard(text: str | None, out: Path | None) -> tuple[int, int]:

@@ -106,9 +106,7 @@ def run(
                 advance(len(finished), costs[_cell(finished[0])])
     except KeyboardInterrupt:
         stopped = True
-    machines = [machine(client)]
-    if folder is not None:
-        machines, rows = publish(folder)
+    machines, rows = ([machine(client)], rows) if folder is None else publish(folder)
     wanted = set(experiment.cells())
     settings = settings_of(experiment)
     table = table_of([row for row in rows if _cell(row) in wanted], settings)

@@ -46,7 +46,7 @@ class Result:
     folder: Path | None = None
     experiment: "Experiment | None" = None
 
-    @property
+    @functools.cached_property
     def curves(self) -> dict[str, tuple[str, str]]:
         """The problem and the estimator of each curve, by its name."""
         problems, estimators = self.settings["problems"], self.settings["estimators"]
@@ -113,8 +113,10 @@ class Result:
         """Draws the curves, or those in `names`, on a given or a new Axes, and returns it."""
         from dare.report.plots import plot_rates
 
-        summary = self.summary(**options) if not names else None
-        rates = summary.rates if summary else {name: self.rate(name, **options) for name in names}
+        if names:
+            rates = {name: self.rate(name, **options) for name in names}
+        else:
+            rates = self.summary(**options).rates
         return plot_rates(rates, ax, ylabel=options.get("column", "risk"))
 
     def methods(self) -> str:
