@@ -18,6 +18,7 @@ from threadpoolctl import threadpool_limits
 
 T = TypeVar("T")
 U = TypeVar("U")
+WIDEST_ON_ONE_CORE = 256
 
 
 def batching() -> bool:
@@ -37,6 +38,17 @@ def full_precision() -> AbstractContextManager[None]:
     The CPU does not, and asking it for full precision only selects slower code.
     """
     return jax.default_matmul_precision(None if jax.default_backend() == "cpu" else "highest")
+
+
+def compiler_options(width: int) -> tuple[tuple[str, Any], ...]:
+    """How XLA should compile the products of a network this wide, for a fit that has one core."""
+    if batching() or width > WIDEST_ON_ONE_CORE:
+        return ()
+    options: dict[str, Any] = {"xla_cpu_multi_thread_eigen": False}
+    # XLA's own small products beat the call into YNNPACK. From JAX 0.12 on it knows that.
+    if width <= 32 and jax.__version_info__ < (0, 12):
+        options["xla_cpu_experimental_ynn_fusion_type"] = ""
+    return tuple(options.items())
 
 
 def cores() -> int:

@@ -6,12 +6,15 @@ import numpy as np
 import optax
 import pytest
 import scipy.stats
+from hypothesis import given
+from hypothesis import strategies as st
 from sklearn.ensemble import ExtraTreesRegressor
 
 import dare
 from dare import devices
 from dare.estimators import sieve
 from dare.estimators.base import run
+from dare.estimators.kinks import Kinks
 from dare.problems.base import Data, Hints, Keys
 
 KEY = jax.random.key(0)
@@ -94,9 +97,19 @@ def test_the_sieve_is_ridge_regression_on_its_features():
     np.testing.assert_allclose(model(x), features @ weights, atol=1e-7)
 
 
+@given(st.integers(1, 5), st.integers(1, 9000), st.integers(1, 70), st.sampled_from([0, 1, 6]))
+def test_the_gram_matrix_by_cells_is_the_plain_product(dim, n, width, skew):
+    rng = np.random.default_rng(n)
+    x, y = rng.normal(size=(n, dim)) ** skew, rng.normal(size=n)
+    kinks = Kinks.spread(n, x[:256], width)
+    features = kinks(x, y)
+    scale = np.outer(*[np.linalg.norm(features, axis=0) + 1] * 2)
+    np.testing.assert_allclose(kinks.gram(x, y) / scale, features.T @ features / scale, atol=1e-12)
+
+
 def test_the_sieve_shares_work_without_changing_a_bit(monkeypatch):
-    draw, net = dare.Holder().draw(Keys(0, 0), 7000), dare.Sieve(width=64)
-    datas = [draw.observe(n, net) for n in (100, 2048, 3000, 7000)]
+    draw, net = dare.Holder().draw(Keys(0, 0), 20000), dare.Sieve(width=64)
+    datas = [draw.observe(n, net) for n in (100, 8192, 9000, 20000)]
     for data, fit in zip(datas, net.fit_group([KEY] * 4, datas, Hints(1, 2)), strict=True):
         np.testing.assert_array_equal(
             fit.model.readout, net.fit(KEY, data, Hints(1, 2)).model.readout

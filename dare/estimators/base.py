@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar, Self
@@ -69,6 +70,7 @@ class Estimator(ABC):
         return {}
 
 
+Options = tuple[tuple[str, Any], ...]
 Program = Callable[[PRNGKeyArray, Any], Fit]
 """A pytree that fits one data set with pure JAX. Numbers that vary are its array leaves."""
 
@@ -88,6 +90,10 @@ class JaxEstimator(Estimator):
         """
         return n
 
+    def compiler_options(self, n: int, hints: Hints) -> Options:
+        """XLA's options for the program."""
+        return ()
+
     def pad(self, data: Any) -> Any:
         """Appends zeros to the arrays of a data set, which all have n rows."""
         rows = self.capacity(len(data[0]))
@@ -101,7 +107,8 @@ class JaxEstimator(Estimator):
 
     def fit(self, key: PRNGKeyArray, data: Any, hints: Hints) -> Fit:
         n, dim = data[0].shape
-        return run(self.program(n, dim, hints), key, self.pad(data))
+        call = compiled(_call, self.compiler_options(n, hints))
+        return call(self.program(n, dim, hints), key, self.pad(data))
 
     def fit_group(
         self, keys: Sequence[PRNGKeyArray], datas: Sequence[Any], hints: Hints
@@ -127,6 +134,12 @@ class JaxEstimator(Estimator):
 
 def _call(function: Callable[..., Any], *arguments: Any) -> Any:
     return function(*arguments)
+
+
+@functools.cache
+def compiled(function: Callable[..., Any], options: Options) -> Callable[..., Any]:
+    """`function`, compiled with XLA's `options` once for all the values of its array arguments."""
+    return eqx.filter_jit(function, compiler_options=dict(options))  # type: ignore[call-overload]
 
 
 run = eqx.filter_jit(_call)

@@ -12,9 +12,11 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from dare import checks, devices
 from dare.checks import InputError
-from dare.estimators.base import Estimator, Fit, JaxEstimator, Program, run_many, take
+from dare.estimators.base import Estimator, Fit, JaxEstimator, Program, compiled, run_many, take
 from dare.estimators.foreign import as_estimator
 from dare.problems.base import Data, Hints
+
+CHUNK_SECONDS = 0.25
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,12 +67,30 @@ def _rows(chunk: Fit) -> int:
     return len(jax.tree.leaves(eqx.filter(chunk, eqx.is_array))[0])
 
 
-def _shuffled(program: Program, key: PRNGKeyArray, index: Any, order: Any, data: Data) -> Fit:
+def _shuffled(program: Program, key: PRNGKeyArray, order: Any, index: Any, data: Data) -> Fit:
     return program(jax.random.fold_in(key, index), Data(data.x[order], data.y[order]))
 
 
-_fit_one = eqx.filter_jit(_shuffled)
-_fit_chunk = eqx.filter_jit(eqx.filter_vmap(_shuffled, in_axes=(None, None, 0, None, 0)))
+def _side_by_side(program: Program, key: PRNGKeyArray, order: Any, indices: Any, data: Data) -> Fit:
+    return eqx.filter_vmap(functools.partial(_shuffled, program, key, order))(indices, data)
+
+
+def _in_turn(program: Program, key: PRNGKeyArray, order: Any, indices: Any, data: Data) -> Fit:
+    """What `_side_by_side` gives, from one fit at a time, which stays in a core's cache."""
+    constants = []
+
+    def fit(each: tuple[Array, Data]) -> Fit:
+        arrays, rest = eqx.partition(_shuffled(program, key, order, *each), eqx.is_array)
+        constants.append(rest)
+        return arrays
+
+    return eqx.combine(jax.lax.map(fit, (indices, data)), constants[0])
+
+
+def _turns(seconds: float, fits: int) -> int:
+    """How many short fits share a call on the CPU. Equal chunks share a compilation."""
+    most = min(int(CHUNK_SECONDS / seconds), fits // devices.cores())
+    return max((size for size in range(1, most + 1) if fits % size == 0), default=1)
 
 
 def fit_many(
@@ -112,24 +132,21 @@ def fit_many(
         else jax.random.wrap_key_data(key)
     )
     order = np.random.default_rng(np.asarray(jax.random.key_data(key))).permutation(n)
-    stacked = devices.batching() and isinstance(method, JaxEstimator)
-    size = devices.chunk_size(method.memory(n, dim, hints), m) if stacked else 1
-
-    program = method.program(n, dim, hints) if isinstance(method, JaxEstimator) else None
+    stacked, batched = isinstance(method, JaxEstimator), devices.batching()
+    size, need = 1, method.memory(n, dim, hints)
+    if stacked:
+        size = devices.chunk_size(need, m) if batched else _turns(method.cost(n, dim, hints), m)
 
     def fit(i: int) -> tuple[int, Fit]:
-        if not isinstance(method, JaxEstimator) or program is None:
+        if not isinstance(method, JaxEstimator):
             shuffled = Data(*(np.asarray(a[i])[order] for a in data))
             return i, method.fit(jax.random.fold_in(key, i), shuffled, hints)
-        if not stacked:
-            return i, jax.block_until_ready(
-                _fit_one(program, key, np.asarray(i), order, take(data, i))
-            )
-        chunk = jax.device_put((key, take(data, slice(i, i + size))), devices.current())
-        # The kernel is checked on each device before that device uses it.
-        here, indices = method.program(n, dim, hints), np.arange(m)[i : i + size]
-        return i, jax.block_until_ready(_fit_chunk(here, chunk[0], indices, order, chunk[1]))
+        call = compiled(_side_by_side if batched else _in_turn, method.compiler_options(n, hints))
+        here, chunk = jax.device_put((key, take(data, slice(i, i + size))), devices.current())
+        # Making the program checks the kernel on this thread's device.
+        program, indices = method.program(n, dim, hints), np.arange(m)[i : i + size]
+        return i, jax.block_until_ready(call(program, here, order, indices, chunk))
 
-    threads = devices.threads(method.memory(n, dim, hints), batched=stacked)
+    threads = devices.threads(need, batched=stacked and batched)
     done = dict(devices.as_completed(fit, range(0, m, size), threads))
     return Predictor([done[i] for i in sorted(done)], stacked, dim)

@@ -17,7 +17,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from dare import checks, devices
 from dare.checks import InputError
 from dare.devices import full_precision
-from dare.estimators.base import Fit, JaxEstimator
+from dare.estimators.base import Fit, JaxEstimator, Options
 from dare.networks import Layer, Network, fused, output
 from dare.networks.bottleneck import PILOTS, learn_projection
 from dare.networks.initialisation import he_network, spread_network
@@ -202,6 +202,9 @@ class MLP(JaxEstimator):
 
     def capacity(self, n: int) -> int:
         return next(rows for rows in (2**14, 2**16, 2**18, 2**20, checks.MAX_SIZE) if n <= rows)
+
+    def compiler_options(self, n: int, hints: Hints) -> Options:
+        return devices.compiler_options(max(self.widths_at(n, hints)))
 
     def _rank(self, dim: int, hints: Hints) -> int | None:
         automatic = self.optimizer is None and self.validation and not self.plain

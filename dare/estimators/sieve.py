@@ -3,72 +3,27 @@
 import dataclasses
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PRNGKeyArray
-from scipy.special import ndtri
 
 from dare import checks
 from dare.estimators import ridge
 from dare.estimators.base import Estimator, Fit
+from dare.estimators.kinks import ROWS, Kinks
 from dare.problems.base import Data, Hints
 
 ANCHORS = 256
-ROWS = 2048
+SEGMENTS = 2**13, 2**17
+"""The fewest and the most samples that are added to a Gram matrix at once."""
 
 
 def _library() -> Any:
-    """A GPU has fast float64. Elsewhere NumPy wins, as it forms only half of a Gram matrix."""
+    """A GPU has fast float64. Elsewhere NumPy wins, as it skips most of the products."""
     return jnp if jax.default_backend() == "gpu" else np
-
-
-class Kinks(NamedTuple):
-    """The features [1, z, ReLU(W z + b)] of z = (x − centre) / scale, in float64."""
-
-    centre: np.ndarray
-    scale: np.ndarray
-    weights: np.ndarray
-    """[1 + d, width]: the biases b, then Wᵀ."""
-
-    @staticmethod
-    def spread(seed: Any, anchors: np.ndarray, width: int) -> "Kinks":
-        """Directions and offsets from a shifted Kronecker sequence, across the anchors' range.
-
-        Each unit faces away from the middle, which keeps the Gram matrix small.
-        """
-        anchors = np.asarray(anchors, np.float64)
-        dim = anchors.shape[1]
-        low, high = anchors.min(axis=0), anchors.max(axis=0)
-        centre, scale = (low + high) / 2, np.where(high > low, high - low, 1)
-        golden = 2.0
-        for _ in range(50):
-            golden = (1 + golden) ** (1 / (dim + 2))
-        steps = np.outer(np.arange(width), golden ** -np.arange(1, dim + 2))
-        points = (steps + np.random.default_rng(seed).random(dim + 1)) % 1
-        directions, offsets = ndtri(points[:, 1:].clip(1e-9)), points[:, 0]
-        directions /= np.linalg.norm(directions, axis=1, keepdims=True)
-        if dim == 1:
-            directions, offsets = np.ones((width, 1)), (np.arange(width) + offsets[0]) / width
-        sums = (anchors - centre) / scale @ directions.T
-        kinks = sums.min(axis=0) + (1.04 * offsets - 0.02) * np.ptp(sums, axis=0)
-        return Kinks(centre, scale, np.vstack([-kinks, directions.T]) * np.sign(offsets - 0.5))
-
-    def __call__(self, x: Any, y: Any, xp: Any = np) -> Any:
-        """The features with y as a last column, from one product and one maximum."""
-        free, width = self.weights.shape
-        inputs = np.column_stack([np.ones(len(x)), (np.asarray(x) - self.centre) / self.scale, y])
-        passed = np.eye(free + 1)
-        matrix = np.hstack([passed[:, :free], passed[:, :free] @ self.weights, passed[:, free:]])
-        lowest = np.repeat([-np.inf, 0, -np.inf], [free, width, 1])[None]
-        columns = xp.asarray(inputs) @ matrix
-        return np.maximum(columns, lowest, out=columns) if xp is np else xp.maximum(columns, lowest)
-
-    def gram(self, x: Any, y: Any) -> Any:
-        columns = self(x, y, _library())
-        return columns.T @ columns
 
 
 @dataclasses.dataclass(frozen=True)
@@ -124,7 +79,7 @@ class Sieve(Estimator):
         self, keys: Sequence[PRNGKeyArray], datas: Sequence[Data], hints: Hints
     ) -> Iterator[Fit]:
         """Nested samples with one width share a Gram matrix, summed in the same order always."""
-        shape = None
+        shape, xp = None, _library()
         # The features' eigenvalues fall as k^−(d+3)/d, and a β-smooth target's as k^−(2β+d)/d.
         power = hints.beta and (2 * hints.beta + hints.dim) / (hints.dim + 3)
         for key, (x, y) in zip(keys, datas, strict=True):
@@ -135,12 +90,11 @@ class Sieve(Estimator):
                 gram, seen = 0.0, 0
             y = np.asarray(y, np.float64) - offset
             with jax.enable_x64(True):
-                while seen + ROWS <= n:
-                    gram += kinks.gram(x[seen : seen + ROWS], y[seen : seen + ROWS])
-                    seen += ROWS
-                whole = np.asarray(gram + kinks.gram(x[seen:], y[seen:]))
+                while (stop := seen + int(np.clip(seen, *SEGMENTS))) <= n:
+                    gram, seen = gram + kinks.gram(x[seen:stop], y[seen:stop], xp), stop
+                whole = np.asarray(gram + kinks.gram(x[seen:], y[seen:], xp))
                 readout = ridge.solve(
-                    whole, n, x.shape[1] + 1, penalty=self.penalty, power=power, xp=_library()
+                    whole, n, x.shape[1] + 1, penalty=self.penalty, power=power, xp=xp
                 )
             diagnostics = {"train_loss": readout.train_loss, "freedom": readout.freedom}
             model = SieveModel(kinks, readout.weights, float(offset))

@@ -28,10 +28,11 @@ def he_network(key: PRNGKeyArray, sizes: Sequence[int]) -> Network:
 
 def _quantiles(values: Array, levels: np.ndarray) -> Array:
     """One quantile of each row, by bisection, which is several times faster than a sort."""
+    ones = jnp.ones(values.shape[1], values.dtype)
 
     def halve(_: int, ends: tuple[Array, Array]) -> tuple[Array, Array]:
         middle = (ends[0] + ends[1]) / 2
-        above = (values <= middle[:, None]).mean(axis=1) >= levels
+        above = (values <= middle[:, None]).astype(values.dtype) @ ones >= levels * len(ones)
         return jnp.where(above, ends[0], middle), jnp.where(above, middle, ends[1])
 
     return jax.lax.fori_loop(0, 11, halve, (values.min(axis=1), values.max(axis=1)))[0]

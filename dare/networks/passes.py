@@ -12,6 +12,7 @@ from jaxtyping import Array, Float
 
 Activation = Callable[[Array], Array]
 RELU: Activation = jax.nn.relu
+THIN = 8
 
 
 class Layer(NamedTuple):
@@ -31,11 +32,25 @@ class Trace(NamedTuple):
     sums: list[Array]
 
 
+def _stored(value: Array) -> Array:
+    """Makes the CPU compute `value` once, rather than inside each slower product that uses it."""
+    return jax.lax.optimization_barrier(value) if jax.default_backend() == "cpu" else value
+
+
+def _times_transposed(a: Array, b: Array) -> Array:
+    """a bᵀ. If either has only a few rows, products with a vector are faster."""
+    if len(b) <= THIN:
+        return jnp.stack([a @ row for row in b], axis=1)
+    return jnp.stack([b @ row for row in a]) if len(a) <= THIN else a @ b.T
+
+
 def forward(network: Network, x: Float[Array, "d N"], activation: Activation = RELU) -> Trace:
     """Vˡ = Wˡ Zˡ⁻¹ + bˡ 1ᵀ and Zˡ = φ(Vˡ), for any elementwise φ. The last V is the output."""
     trace = Trace([], [])
+    # A choice is cheaper than a maximum, and passes NaN on too.
+    phi = (lambda v: jnp.where(v <= 0, 0, v)) if activation is RELU else activation
     for weight, bias in network:
-        trace.inputs.append(activation(trace.sums[-1]) if trace.sums else x)
+        trace.inputs.append(_stored(phi(trace.sums[-1])) if trace.sums else x)
         trace.sums.append(weight @ trace.inputs[-1] + bias[:, None])
     return trace
 
@@ -55,12 +70,14 @@ def backward(
     Δˡ = φ′(Vˡ) ∘ ((Wˡ⁺¹)ᵀ Δˡ⁺¹), ∂Wˡ = Δˡ (Zˡ⁻¹)ᵀ / N and ∂bˡ = Δˡ 1 / N.
     """
     ones = jnp.ones(delta.shape[1], delta.dtype)
-    delta = delta / delta.shape[1]
+    delta = _stored(delta / delta.shape[1])
     layers = []
     for level in reversed(range(len(network))):
-        layers.append(Layer(delta @ trace.inputs[level].T, delta @ ones))
+        layers.append(Layer(_times_transposed(delta, trace.inputs[level]), delta @ ones))
         if level:
-            pulled = network[level].weight.T @ delta
+            # Before JAX 0.12, the CPU is slow at products whose left factor is transposed.
+            weight = network[level].weight.T
+            pulled = (_stored(weight) if jax.__version_info__ < (0, 12) else weight) @ delta
             if activation is RELU:
                 # Z alone gives the slope, so V need not be kept.
                 delta = pulled * jnp.minimum(jnp.ceil(trace.inputs[level]), 1)
