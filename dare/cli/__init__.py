@@ -1,5 +1,7 @@
 """The command line. It parses, calls the library and prints. Heavy imports wait for a command."""
 
+import atexit
+import gc
 import io
 import sys
 from pathlib import Path
@@ -204,6 +206,9 @@ def figures(
 
 def main() -> None:
     """Bad input and a failing disk end with a message, not a traceback."""
+    # Imports and tracing make many objects that are never garbage. Searching them costs a second.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

@@ -139,9 +139,11 @@ class Experiment:
                 tasks.append(Task(problem, estimator, self.seed, group[start : start + size]))
         tasks.sort(key=lambda task: (task.cells[0].replicate, -task.cost))
         # While the first compiled task compiles, the other workers run what needs no compiler.
+        # Some of that is kept for the end, when they would wait for the last compiled task.
         compiled = [task for task in tasks if isinstance(task.estimator, JaxEstimator)]
         others = [task for task in tasks if not isinstance(task.estimator, JaxEstimator)]
-        return compiled[:1] + others + compiled[1:]
+        early = len(others) - len(others) // 4
+        return compiled[:1] + others[:early] + compiled[1:] + others[early:]
 
     def memory(self) -> float:
         """A rough guess of the bytes that the largest fit needs."""
