@@ -1,7 +1,7 @@
 """Keeps every local core or accelerator busy, without changing any setting of JAX.
 
 On the CPU each thread runs one compiled fit at a time, which stays in its core's cache. On an
-accelerator one thread per device runs many fits at once under `vmap`.
+accelerator each runs many fits at once under `vmap`.
 """
 
 import itertools
@@ -68,22 +68,30 @@ def lanes() -> int:
     return jax.local_device_count() if batching() else cores()
 
 
+def _device_bytes() -> float:
+    """How much of an accelerator's memory the fits may take."""
+    return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", 2**33) / 2
+
+
 def threads(bytes_each: float, *, batched: bool) -> int:
-    """How many threads to run: one per device for batched work, else what cores and memory allow."""
-    if batched:
-        return lanes()
+    """As many threads as cores and memory allow, and for batched work as many on each device.
+
+    There one thread samples, compiles or scores while the device trains for another.
+    """
     total = (
         os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if os.name == "posix" else 2**33
     )
-    return max(1, min(cores(), int(total / 2 / bytes_each)))
+    most = min(cores(), int(total / 2 / bytes_each))
+    if batched:
+        return lanes() * max(1, min(most // lanes(), int(_device_bytes() / bytes_each)))
+    return max(1, most)
 
 
 def chunk_size(bytes_each: float, fits: int) -> int:
     """How many of `fits` go into one call: even chunks that fit memory and use every device."""
     if not batching():
         return 1
-    limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", 2**33)
-    most = max(1, int(min(limit / 2, 2**34) / bytes_each))
+    most = max(1, int(min(_device_bytes(), 2**34) / bytes_each))
     return -(-fits // (lanes() * -(-fits // (most * lanes()))))
 
 

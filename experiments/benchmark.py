@@ -1,28 +1,40 @@
-"""dare beside its peers, in one run: equal work at the same loss, and time to equal risk.
+"""dare beside its peers, in one run, on the default device. Run nothing else meanwhile.
 
-    python experiments/benchmark.py                # everything, on the default device
-    python experiments/benchmark.py --only work --out speed.csv
+    python experiments/benchmark.py --out speed.csv    # every part
+    python experiments/benchmark.py --only work
 
-Equal work: the same data, layers, optimiser (Adam at 1e-3), batch size and steps. Each program
-starts from its own usual initialisation, and its time runs from arrays to trained networks.
-`cold` is the first call, with compilation; `warm` is the best of the later ones. PyTorch is timed
-if it is installed, and scikit-learn, which is slow, on two shapes. Run nothing else meanwhile.
+work       The same data, layers, optimiser (Adam at 1e-3), batch size and steps. Each program starts
+           from its own usual initialisation, and its time runs from arrays to trained networks.
+           PyTorch is timed if it is installed, and scikit-learn, which is slow, on two shapes.
+risk       The time to the risk of a tuned network in plain vmap, over n = 2⁸ to 2¹⁶.
+commands   A bare `dare sweep` and, on an accelerator, the ten cases with the default MLP.
+precision  The table of `precision.py`. On the CPU it runs only if it is named.
+
+`cold` is the first call, with compilation; `warm` is the best of the later ones.
 """
 
 import argparse
 import functools
 import importlib.util
+import itertools
+import os
+import tempfile
 import time
+from pathlib import Path
 
+import checks
 import jax
 import numpy as np
 import optax
 import pandas as pd
 import peers
+import precision
 
 import dare
 from dare import devices
 from dare.problems.base import Keys
+from dare.reading.spec import Spec
+from dare.sweeps import engine
 
 SHAPES = [
     (2, 3, 16),
@@ -33,12 +45,17 @@ SHAPES = [
     (2, 4, 64),
     (11, 2, 24),
     (5, 4, 96),
+    (1, 4, 20),
+    (7, 3, 40),
+    (16, 2, 112),
 ]
 """Inputs, hidden layers and width."""
+SEED = 2031
+ATLAS = Path(__file__).resolve().parent / "specs" / "atlas.toml"
 
 
 def samples(problem, count, n):
-    draws = [problem.draw(Keys(0, replicate), n) for replicate in range(count)]
+    draws = [problem.draw(Keys(SEED, replicate), n) for replicate in range(count)]
     return draws, *(np.stack([draw.samples[i] for draw in draws]).astype("f") for i in (0, 1))
 
 
@@ -48,7 +65,16 @@ def clock(function):
     return time.perf_counter() - start, value
 
 
+def peak_flops():
+    """The speed of a large float32 product, in the faster of NumPy and XLA."""
+    a = np.ones((2048, 2048), "f")
+    b = jax.device_put(a)
+    products = [lambda: a @ a, lambda: (b @ b).block_until_ready()]
+    return 2 * 2048**3 / min(clock(product)[0] for product in products for _ in range(5))
+
+
 def equal_work(networks, steps, all_peers):
+    peak = None if devices.batching() else peak_flops()
     for dim, depth, width in SHAPES:
         _, x, y = samples(dare.Holder(1, dim, min(dim, 2)), networks, 4096)
         x, y, key = jax.device_put(x), jax.device_put(y), jax.random.key(0)
@@ -67,11 +93,14 @@ def equal_work(networks, steps, all_peers):
             programs["scikit-learn"] = peers.scikit_learn(sizes, steps, x, y)
         # Taking turns spreads any drift of the machine over all programs.
         runs = [{name: clock(run) for name, run in programs.items()} for _ in range(3)]
+        row = {"test": "equal work", "case": f"{depth}×{width}, d={dim}, {networks}×{steps} steps"}
+        if peak:
+            flops = 6 * (depth - 1) * width**2 * peers.BATCH * steps * networks
+            yield {**row, "program": "hidden products at peak", "warm": flops / peak}
         for name in programs:
             cold, predict = runs[0][name]
             yield {
-                "test": "equal work",
-                "case": f"{depth}×{width}, d={dim}",
+                **row,
                 "program": name,
                 "cold": cold,
                 "warm": min(run[name][0] for run in runs[1:]),
@@ -101,35 +130,65 @@ def equal_risk(cases, replicates):
             "mlp": dare.MLP(),
         }.items():
             sweep = functools.partial(
-                dare.sweep, problem, estimator, sizes, replicates, progress=False
+                dare.sweep, problem, estimator, sizes, replicates, SEED, progress=False
             )
-            (cold, _), (warm, result) = clock(sweep), clock(sweep)
+            cold, result = clock(sweep)
+            # In a long run compilation hardly counts, so the cold time stands for the warm one.
+            warm = cold if cold > 30 else clock(sweep)[0]
             worst = np.max(result.rate().mean_risk / np.array(theirs))
             yield {**row, "program": f"dare: {name}", "cold": cold, "warm": warm, "loss": worst}
+
+
+def commands():
+    """`cold` starts with no compiled code. `warm` is the same command again, or for the ten cases
+    the second of two runs in this process."""
+    row = {"test": "commands", "program": "dare"}
+    with tempfile.TemporaryDirectory() as folder:
+        cold, *again = (checks.measured("sweep", folder=folder)[1] for _ in range(4))
+    yield {**row, "case": "dare sweep", "cold": cold, "warm": np.median(again)}
+    if devices.batching():
+        line = "sweep", ATLAS, "--estimator", "mlp", "--no-diagnose"
+        with tempfile.TemporaryDirectory() as folder:
+            cold = checks.measured(*line, folder=folder)[1]
+        spec = Spec.read(ATLAS, "regression")
+        spec.override({}, {}, ["mlp"], [], [])
+        times = [clock(lambda: engine.run(spec.experiment(), progress=False))[0] for _ in range(2)]
+        yield {**row, "case": "ten cases", "cold": cold, "warm": times[1]}
 
 
 def main():
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("--only", choices=["work", "risk"])
+    parser.add_argument("--only", choices=["work", "risk", "commands", "precision"])
     parser.add_argument("--jax-only", action="store_true", help="skip PyTorch and scikit-learn")
-    parser.add_argument("--out", help="a CSV file for the table")
-    options, accelerated = parser.parse_args(), devices.batching()
-    rows = []
-    if options.only != "risk":
-        rows += equal_work(
-            *((1056, 2000) if accelerated else (32, 300)), all_peers=not options.jax_only
-        )
-    if options.only != "work":
-        rows += equal_risk([(1, 1), (1, 2)], 16 if accelerated else 4)
-    table = pd.DataFrame(rows).assign(device=devices.describe(), jax=jax.__version__)
+    parser.add_argument("--work", type=int, nargs=2, metavar=("NETWORKS", "STEPS"))
+    parser.add_argument("--out", help="a CSV file for the table of times")
+    options = parser.parse_args()
+    # The commands run in processes of their own, which need their share of a GPU's memory.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    accelerated = devices.batching()
+    work = options.work or ((1056, 2000) if accelerated else (32, 300))
+    parts = {
+        "commands": commands(),
+        "work": equal_work(*work, all_peers=not options.jax_only),
+        "risk": equal_risk(itertools.product((0.5, 1, 2), (1, 2)), 16 if accelerated else 8),
+    }
+    rows = [row for name, part in parts.items() if options.only in (None, name) for row in part]
+    if rows:
+        report(pd.DataFrame(rows), options.out)
+    if options.only == "precision" or (accelerated and not options.only):
+        precision.main()
+
+
+def report(table, out):
     peer = table[table["program"] == "plain vmap"].set_index("case")
     for phase in "cold", "warm":
         table[f"{phase} speed-up"] = table["case"].map(peer[phase]) / table[phase]
-    print(table.drop(columns=["device", "jax"]).to_string(index=False, float_format="%.3f"))
-    if options.out:
-        table.to_csv(options.out, index=False, float_format="%.4g")
+    print(table.to_string(index=False, float_format="%.3f", na_rep=""))
+    if out:
+        table = table.assign(device=devices.describe(), jax=jax.__version__)
+        table.to_csv(out, index=False, float_format="%.4g")
 
 
 if __name__ == "__main__":

@@ -52,6 +52,16 @@ def test_a_failed_fit_spoils_no_neighbour_when_batched_or_not(waves, monkeypatch
     assert together.fits[2].diagnostics["steps"] == 60
 
 
+def test_fits_that_share_a_call_equal_those_that_do_not(waves):
+    net = dare.MLP(width=8, depth=2, steps=20, validation=0)
+    x, y = (np.concatenate([a] * 4 * devices.cores()) for a in waves)
+    many, one = dare.fit_many(net, KEY, x, y), dare.fit_many(net, KEY, x[:1], y[:1])
+    assert len(many.chunks) < len(many.fits) == len(x)
+    np.testing.assert_allclose(many(x)[0], one(x[:1])[0], atol=1e-5)
+    np.testing.assert_allclose(many(x)[-1], many.fits[-1].model(x[-1]), atol=1e-5)
+    assert not np.allclose(many(x)[0], many(x)[3])
+
+
 def test_the_mlp_never_reads_its_padding():
     net, data = dare.MLP(), dare.Holder().draw(Keys(0, 0), 600).samples
     first = Data(data.x[:300], data.y[:300].astype("f"))

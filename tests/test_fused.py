@@ -23,6 +23,7 @@ from dare.estimators import base, mlp
 from dare.networks import Layer, fused, output
 from dare.networks.fused import Adam, Moments, batching, selftest
 from dare.networks.fused.layout import BATCH, Layout
+from dare.networks.fused.rounding import rounded_gradients
 from dare.networks.fused.selftest import ADAM, by_kernel, by_optax, mismatch, trials
 from dare.networks.steps import Batches
 from dare.problems.base import Data, Hints, Keys
@@ -86,35 +87,13 @@ def zero_moments(network):
     return Moments(*[jax.tree.map(jnp.zeros_like, network)] * 2)
 
 
-# The kernel's rounding in plain JAX, for runs that are too long for the interpreter.
-
-
-def half(value):
-    subnormal = jnp.round(value * 2**24) / 2**24
-    return jnp.where(abs(value) < 2**-14, subnormal, lax.reduce_precision(value, 5, 10))
-
-
-def rounded_gradients(network, x, y):
-    first, *middle, last = network
-    h = [jax.nn.relu(half(first.weight @ x + first.bias[:, None]))]
-    for weight, bias in middle:
-        h.append(jax.nn.relu(half(half(half(weight) @ h[-1]) + half(bias)[:, None])))
-    error = half(half(last.weight) @ h[-1] + half(last.bias)[:, None] - y[None])
-    layers = [Layer(half(h[-1] * error).mean(axis=1)[None], error.mean(axis=1))]
-    delta = half(half(last.weight).T * error) * (h[-1] > 0)
-    for (weight, _), z in zip(middle[::-1], h[-2::-1], strict=True):
-        layers.append(Layer(delta @ z.T / BATCH, delta.mean(axis=1)))
-        delta = half(half(weight).T @ delta) * (z > 0)
-    return Layer(delta @ half(x).T / BATCH, delta.mean(axis=1)), *layers[::-1]
-
-
 def by_emulation(adam, trial):
     optimizer = optax.adamw(lambda t: trial.rates[t], **adam._asdict())
     x, y, period = trial.batches
 
     def step(t, carry):
         network, state = carry
-        gradient = rounded_gradients(network, x[t % period], y[t % period])
+        gradient = rounded_gradients(network, x[t % period], y[t % period][None])
         updates, state = optimizer.update(gradient, state, network)
         return optax.apply_updates(network, updates), state
 

@@ -61,6 +61,13 @@ def test_chunks_fit_memory_and_cover_every_fit(monkeypatch):
     assert [devices.chunk_size(2**30, fits) for fits in (1, 4, 5, 9)] == [1, 4, 3, 3]
 
 
+def test_batches_that_share_a_device_fit_its_memory_together(monkeypatch):
+    monkeypatch.setattr(devices, "batching", lambda: True)
+    monkeypatch.setattr(devices, "cores", lambda: 16)
+    monkeypatch.setattr(devices, "_device_bytes", lambda: 2**24)
+    assert [devices.threads(2**k, batched=True) for k in (10, 22, 24, 26)] == [16, 4, 1, 1]
+
+
 def test_failures_are_rows_with_causes_and_spoil_nobody():
     result = dare.sweep(dare.Holder(), [Faulty(), "sieve"], [16, 32, 64, 128, 256], 2)
     rows = result.rows("Faulty").groupby("n").first()

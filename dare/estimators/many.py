@@ -147,6 +147,6 @@ def fit_many(
         program, indices = method.program(n, dim, hints), np.arange(m)[i : i + size]
         return i, jax.block_until_ready(call(program, here, order, indices, chunk))
 
-    threads = devices.threads(need, batched=stacked and batched)
+    threads = devices.threads(need * size, batched=stacked and batched)
     done = dict(devices.as_completed(fit, range(0, m, size), threads))
     return Predictor([done[i] for i in sorted(done)], stacked, dim)

@@ -21,7 +21,7 @@ from dare.estimators.base import Fit, JaxEstimator, Options
 from dare.networks import Layer, Network, fused, output
 from dare.networks.bottleneck import PILOTS, learn_projection
 from dare.networks.initialisation import he_network, spread_network
-from dare.networks.padded import first_rows, loss_over, standardise
+from dare.networks.padded import block_rows, first_rows, loss_over, standardise
 from dare.networks.training import CHECKPOINTS, Budget, Stepper, train
 from dare.problems.base import Data, Hints
 
@@ -201,7 +201,9 @@ class MLP(JaxEstimator):
         return float(self.learning_rate or 6e-4 * (1 + 0.8 * ramp) / _fineness(n, hints))
 
     def capacity(self, n: int) -> int:
-        return next(rows for rows in (2**14, 2**16, 2**18, 2**20, checks.MAX_SIZE) if n <= rows)
+        # On an accelerator small fits run beside large ones for nothing, and compiling is slow.
+        smallest = 2**16 if devices.batching() else 2**14
+        return next(rows for rows in (smallest, 2**16, 2**18, 2**20, checks.MAX_SIZE) if n <= rows)
 
     def compiler_options(self, n: int, hints: Hints) -> Options:
         return devices.compiler_options(max(self.widths_at(n, hints)))
@@ -259,7 +261,7 @@ class MLP(JaxEstimator):
 
     def memory(self, n: int, dim: int, hints: Hints) -> float:
         widths = self.widths_at(n, hints)
-        network = sum(widths) * (40 * max(widths) + 16 * max(self.batch_size, 512))
+        network = sum(widths) * (40 * max(widths) + 16 * max(self.batch_size, 512, block_rows()))
         return self.capacity(n) * (24.0 * (dim + 1) + 64) + network
 
     def doubled(self, n: int, hints: Hints) -> dict[str, Self]:

@@ -8,11 +8,16 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from dare import devices
 from dare.networks.passes import Network, output
 from dare.networks.steps import Batches
 
-ROWS = 128
 MIN_EPOCH = 2**14
+
+
+def block_rows() -> int:
+    """Rows per pass: what stays in a core's cache, or enough to be worth an accelerator's launch."""
+    return 2048 if devices.batching() else 128
 
 
 def sum_over(
@@ -23,7 +28,7 @@ def sum_over(
     The weights are 1/(stop − start) on those rows and zero on the others, which cost nothing.
     """
     capacity = len(jax.tree.leaves(rows)[0])
-    size = min(ROWS, capacity)
+    size = min(block_rows(), capacity)
 
     def term(block: Array | int) -> Any:
         first = start + block * size

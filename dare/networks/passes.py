@@ -38,10 +38,12 @@ def _stored(value: Array) -> Array:
 
 
 def _times_transposed(a: Array, b: Array) -> Array:
-    """a bᵀ. If either has only a few rows, products with a vector are faster."""
-    if len(b) <= THIN:
-        return jnp.stack([a @ row for row in b], axis=1)
-    return jnp.stack([b @ row for row in a]) if len(a) <= THIN else a @ b.T
+    """a bᵀ. If either has only a few rows, the CPU is faster at products with a vector."""
+    if jax.default_backend() != "cpu" or min(len(a), len(b)) > THIN:
+        return a @ b.T
+    if len(a) < len(b):
+        return jnp.stack([b @ row for row in a])
+    return jnp.stack([a @ row for row in b], axis=1)
 
 
 def forward(network: Network, x: Float[Array, "d N"], activation: Activation = RELU) -> Trace:

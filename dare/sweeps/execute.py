@@ -11,7 +11,7 @@ from threadpoolctl import threadpool_limits
 
 from dare import devices
 from dare.checks import InputError
-from dare.estimators.base import Fit, JaxEstimator
+from dare.estimators.base import Fit
 from dare.problems.base import Draw, Keys
 from dare.sweeps.plan import Cell, Task
 from dare.sweeps.store import Row
@@ -62,8 +62,7 @@ def run_locally(tasks: Sequence[Task]) -> Generator[list[Row], None, None]:
     """The rows of each task as it ends, using as many cores as memory allows."""
     if not tasks:
         return
-    need = max(t.estimator.memory(t.cells[-1].n, t.problem.inputs, t.problem.hints) for t in tasks)
-    batched = devices.batching() and any(isinstance(t.estimator, JaxEstimator) for t in tasks)
+    need, batched = max(task.memory for task in tasks), any(task.batched for task in tasks)
     yield from devices.as_completed(run_task, tasks, devices.threads(need, batched=batched))
 
 

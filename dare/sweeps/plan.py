@@ -46,6 +46,16 @@ class Task(NamedTuple):
         dim, hints = self.problem.inputs, self.problem.hints
         return sum(self.estimator.cost(cell.n, dim, hints) for cell in self.cells)
 
+    @property
+    def batched(self) -> bool:
+        """Whether the fits run all at once."""
+        return devices.batching() and isinstance(self.estimator, JaxEstimator)
+
+    @property
+    def memory(self) -> float:
+        largest = self.estimator.memory(self.cells[-1].n, self.problem.inputs, self.problem.hints)
+        return largest * (len(self.cells) if self.batched else 1)
+
 
 @dataclasses.dataclass(frozen=True)
 class Experiment:

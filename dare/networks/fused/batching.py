@@ -57,7 +57,7 @@ def advance(
     arguments = jax.tree.map(lambda array: array[None], (rates, table, jobs, state))
     small, hidden = (
         jnp.where(valid | (stop <= start), array[0], jnp.nan)
-        for array in _trainer(adam, layout, interpret)(*arguments)
+        for array in _trainer(adam, layout.padded, interpret)(*arguments)
     )
     network, mean, variance = map(layout.restore, small, hidden)
     return network, Moments(mean, variance)

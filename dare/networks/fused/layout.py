@@ -71,6 +71,11 @@ class Layout(NamedTuple):
         return next(size for size in (TILE // 2, TILE, 2 * TILE) if size >= max(self.widths))
 
     @property
+    def padded(self) -> "Layout":
+        """All layouts with one padded form run the same kernel."""
+        return Layout(self.dim, (self.width,) * self.depth)
+
+    @property
     def members(self) -> int:
         """Networks per thread block. Two narrow ones fill a tile as block-diagonal matrices."""
         return 2 if self.width < TILE else 1

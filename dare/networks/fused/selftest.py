@@ -27,7 +27,7 @@ DISTINCT = 14  # Even, to keep pairs whole, and no power of two, so that a wrong
 ARRAY_TOLERANCE = 0.03  # For each weight or bias array, in the median over networks.
 NETWORK_TOLERANCE = 0.1  # For each network, over all its arrays.
 
-_lock = threading.Lock()
+_locks: dict[Layout, threading.Lock] = {}
 
 
 class Trial(NamedTuple):
@@ -134,8 +134,9 @@ def unavailable(device: Any, dim: int, widths: tuple[int, ...], batch_size: int)
         return f"the kernel needs a Hopper GPU, not {device.device_kind}"
     if reason := outdated() or unsupported(dim, widths, batch_size):
         return reason
-    with _lock:
-        return _verdict(device, Layout(dim, tuple(widths)))
+    layout = Layout(dim, tuple(widths)).padded
+    with _locks.setdefault(layout, threading.Lock()):
+        return _verdict(device, layout)
 
 
 @functools.cache
