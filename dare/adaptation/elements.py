@@ -48,41 +48,40 @@ class Elements(NamedTuple):
         return _mixing(self)
 
     def entries(self, z: Any) -> tuple[Any, Any]:
-        """For each point, the indices and the values of the hats that are not zero there."""
-        xp = z.__array_namespace__()
+        """The indices and the values of the hats that are not zero, with a column for each point."""
+        xp, z = z.__array_namespace__(), z.T
         position = xp.clip(z, 0, 1) * self.cells
         corner = xp.clip(xp.floor(position), 0, self.cells - 1)
-        order = xp.argsort(corner - position, axis=1)
-        sorted_offsets = xp.take_along_axis(position - corner, order, axis=1)
-        strides = xp.asarray((self.cells + 1) ** np.arange(self.dim)[::-1])
-        ones = xp.ones_like(z[:, :1])
-        walk = xp.concatenate([(corner.astype(int) @ strides)[:, None], strides[order]], axis=1)
-        barycentric = -xp.diff(xp.concatenate([ones, sorted_offsets, 0 * ones], axis=1), axis=1)
-        outside = (self.cells + 1) ** self.dim + xp.arange(2 * self.dim)
-        indices = xp.cumsum(walk, axis=1), xp.broadcast_to(outside, (len(z), 2 * self.dim))
-        values = barycentric, xp.maximum(-z, 0), xp.maximum(z - 1, 0)
-        return xp.concatenate(indices, axis=1), xp.concatenate(values, axis=1)
+        strides = xp.asarray((self.cells + 1) ** np.arange(self.dim)[::-1, None])
+        nodes, offsets = [xp.sum(corner.astype(int) * strides, axis=0)], position - corner
+        # The simplex of a point is a walk from the corner, along its largest offset first.
+        if self.dim > 1:
+            order = xp.argsort(-offsets, axis=0)
+            offsets, strides = xp.take_along_axis(offsets, order, axis=0), strides[order, 0]
+        for stride in strides:
+            nodes.append(nodes[-1] + stride)
+        outside = (self.cells + 1) ** self.dim + xp.arange(2 * self.dim)[:, None]
+        indices = xp.stack(nodes), xp.broadcast_to(outside, (2 * self.dim, z.shape[1]))
+        barycentric = 1 - offsets[:1], offsets[:-1] - offsets[1:], offsets[-1:]
+        values = *barycentric, xp.maximum(-z, 0), xp.maximum(z - 1, 0)
+        return xp.concatenate(indices), xp.concatenate(values)
 
     def moments(self, z: Any, y: Any = None, weights: Any = None) -> Moments:
         """The moments of φ(z). `weights` average to one."""
         index, value = self.entries(z)
-        weighted = value / len(z) if weights is None else value * weights[:, None] / len(z)
+        weighted = value / len(z) if weights is None else value * weights[None] / len(z)
         mixing, size = self.mixing, len(self.mixing)
-        second = _add(
-            index[:, :, None] * size + index[:, None],
-            weighted[:, :, None] * value[:, None],
-            size**2,
-        )
+        second = _add(index[:, None] * size + index[None], weighted[:, None] * value[None], size**2)
         return Moments(
             mixing.T @ second.reshape(size, size) @ mixing,
             _add(index, weighted, size) @ mixing,
-            None if y is None else _add(index, weighted * y[:, None], size) @ mixing,
+            None if y is None else _add(index, weighted * y[None], size) @ mixing,
         )
 
     def evaluate(self, readout: np.ndarray, z: np.ndarray) -> np.ndarray:
         """w·φ(z)."""
         index, value = self.entries(z)
-        return np.sum((self.mixing @ readout)[index] * value, axis=1)
+        return np.sum((self.mixing @ readout)[index] * value, axis=0)
 
 
 def _add(index: Any, value: Any, size: int) -> Any:

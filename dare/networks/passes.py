@@ -34,7 +34,8 @@ class Trace(NamedTuple):
 
 def _stored(value: Array) -> Array:
     """Makes the CPU compute `value` once, rather than inside each slower product that uses it."""
-    return jax.lax.optimization_barrier(value) if jax.default_backend() == "cpu" else value
+    compiling = isinstance(value, jax.core.Tracer) and jax.default_backend() == "cpu"
+    return jax.lax.optimization_barrier(value) if compiling else value
 
 
 def _times_transposed(a: Array, b: Array) -> Array:
