@@ -76,6 +76,13 @@ def test_the_budget_grows_while_the_loss_falls_quickly():
     assert dare.replay(problem, dare.MLP(steps=200), n=1024).row["steps"] <= 200
 
 
+def test_a_budget_cut_for_haste_is_restored_on_precise_data():
+    net, hints = dare.MLP(), Hints(2, 1)
+    unhurried = dare.MLP(learning_rate=1e-3).steps_at(8192, hints)
+    noisy, precise = (dare.replay(dare.Holder(2, 1, noise=s), net, n=8192).row for s in (2, 0.2))
+    assert noisy["steps"] < 0.7 * unhurried < precise["steps"]
+
+
 def test_the_bottleneck_learns_the_features():
     problem = dare.Holder(2, 6, 1)
     risk = dare.sweep(problem, dare.MLP(width=32), [2048], 3).table["risk"].mean()

@@ -365,6 +365,7 @@ def test_a_run_says_why_it_did_not_use_the_kernel(as_on_hopper):
         "xla, because the kernel runs only Adam and AdamW",
         0,
     )
+    assert "standardised" in dare.MLP(plain=True).program(256, 2, Hints(1, 2)).path
     as_on_hopper("it disagreed")
     assert dare.MLP().program(256, 2, Hints(1, 2)).path == "xla, because it disagreed"
 

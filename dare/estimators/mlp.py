@@ -123,8 +123,8 @@ class MLP(JaxEstimator):
         width: Units in each hidden layer, or a width per layer. By default 48 to 128, by n.
         depth: The number of hidden layers. By default 3, or 2 if `width` is left alone too and the
             target is one-dimensional and so smooth that n supports under a dozen parameters.
-        steps: The most optimiser steps. By default they grow with n, and up to fourfold more
-            while the hold-out loss still falls quickly.
+        steps: The most optimiser steps. By default they grow with n, and four to eight times
+            more while the hold-out loss still falls quickly.
         batch_size: Samples per step.
         learning_rate: The peak rate of the default optimiser, AdamW.
         weight_decay: Its weight decay.
@@ -192,13 +192,23 @@ class MLP(JaxEstimator):
 
     def steps_at(self, n: int, hints: Hints) -> int:
         """The budget at sample size n: some epochs, and more for each parameter that n supports."""
-        search = 250 + n / 16 + 1.2 * math.sqrt(n * hints.freedom(n)) * _fineness(n, hints)
+        search = 250 + (n / 16 + 1.2 * _detail(n, hints)) / 2 ** self._haste(n, hints)
         return self.steps or min(round(search / SEARCH_SHARE), checks.MAX_STEPS)
 
     def rate_at(self, n: int, hints: Hints) -> float:
         """The peak learning rate: higher when there is much to learn, lower for fine detail."""
-        ramp = min(max(math.log2(hints.freedom(n) / 32) / 3, 0), 1)
-        return float(self.learning_rate or 6e-4 * (1 + 0.8 * ramp) / _fineness(n, hints))
+        ramp = _unit(math.log2(hints.freedom(n) / 32) / 3)
+        default = 6e-4 * (1 + 0.8 * ramp) / _fineness(n, hints) * 2.5 ** self._haste(n, hints)
+        return float(self.learning_rate or default)
+
+    def _haste(self, n: int, hints: Hints) -> float:
+        """Up to 1 where a higher rate does the work of half the steps.
+
+        It would overfit a small sample, and its noise would blur fine detail.
+        """
+        if self.optimizer is not None or self.learning_rate or self.plain:
+            return 0
+        return _unit(min(0.4 * math.log2(n / 1024), 0.5 * math.log2(4096 / _detail(n, hints))))
 
     def capacity(self, n: int) -> int:
         # On an accelerator small fits run beside large ones for nothing, and compiling is slow.
@@ -217,11 +227,13 @@ class MLP(JaxEstimator):
         widths, steps = self.widths_at(n, hints), self.steps_at(n, hints)
         search = round(SEARCH_SHARE * steps) if self.optimizer is None else steps
         extends = self.steps is None and self.optimizer is None
-        budget = search, steps - search, self.rate_at(n, hints), CHECKPOINTS * (1 + extends)
+        growth = 4 * 2 ** self._haste(n, hints) if extends else 1
+        checkpoints = int(CHECKPOINTS * math.sqrt(growth))
+        budget = search, steps - search, self.rate_at(n, hints), checkpoints
         kept = n - max(1, round(self.validation * n)) if self.validation else None
         resolution = hints.resolution(n)
         roughness = min(0.2 * math.log2(resolution / 7), 0.8) if resolution > 9 else 0.0
-        stepper, path = self._stepper(dim, widths, steps * (4 if extends else 1))
+        stepper, path = self._stepper(dim, widths, math.ceil(steps * growth))
         rows, held, limits, rough = jax.tree.map(_scalar, (n, kept, budget, roughness))
         return Training(
             rows,
@@ -242,6 +254,8 @@ class MLP(JaxEstimator):
         device = devices.current()
         if device.platform != "gpu":
             return portable, "xla"
+        if self.plain:
+            return portable, "xla, because the kernel's half precision needs standardised data"
         reason = fused.unavailable(device, dim, widths, self.batch_size)
         if reason or jax.enable_x64.value:
             return portable, f"xla, because {reason or 'the kernel has no float64'}"
@@ -276,6 +290,14 @@ class MLP(JaxEstimator):
 def _fineness(n: int, hints: Hints) -> float:
     """Above 1 where n resolves more cells along an axis than a layer has kinks for."""
     return max(1, hints.resolution(n) / 32) ** 0.5
+
+
+def _detail(n: int, hints: Hints) -> float:
+    return math.sqrt(n * hints.freedom(n)) * _fineness(n, hints)
+
+
+def _unit(value: float) -> float:
+    return min(max(value, 0), 1)
 
 
 def _scalar(value: float) -> np.ndarray:

@@ -22,6 +22,9 @@ Schedule = Callable[[Array], Array]
 WARM_UP = 20
 CHECKPOINTS = 20
 """Within the budget, at times that grow quadratically. Twice as many reach four times as far."""
+MOST_CHECKPOINTS = 3 * CHECKPOINTS
+PRECISE = 0.1
+"""Below this share of the first loss the data have little noise, and a long search pays."""
 AVERAGING = 0.4
 TEMPERATURE = 5.0
 
@@ -68,7 +71,8 @@ class Stepper(eqx.Module):
 class Budget(NamedTuple):
     """Steps to `search` for, the most to `finish` with, and the peak learning rate.
 
-    While the hold-out loss still falls quickly, both grow, up to `checkpoints`.
+    While the hold-out loss still falls quickly, both grow, up to `checkpoints`. On precise data
+    they grow to half as many in any case.
     """
 
     search: Array
@@ -110,11 +114,14 @@ def _search(
     noisy, so checkpoints are averaged by their tempered likelihood, with a prior for later ones.
     """
     advance = stepper.on(x, y, kept, lambda t: budget.rate * jnp.minimum((t + 1) / WARM_UP, 1))
-    times = (budget.search * (jnp.arange(2 * CHECKPOINTS + 1) / CHECKPOINTS) ** 2).astype(jnp.int32)
+    times = (budget.search * (jnp.arange(MOST_CHECKPOINTS + 1) / CHECKPOINTS) ** 2).astype(
+        jnp.int32
+    )
 
     def unfinished(s: _Search) -> Array:
         falling = s.losses[s.done] < 0.98 * s.losses[s.done - 4]
-        return (s.done < CHECKPOINTS) | (falling & (s.done < budget.checkpoints))
+        precise = (s.losses[s.done] < PRECISE * s.losses[0]) & (2 * s.done < budget.checkpoints)
+        return (s.done < CHECKPOINTS) | precise | (falling & (s.done < budget.checkpoints))
 
     def checkpoint(s: _Search) -> _Search:
         count = s.done + 1
