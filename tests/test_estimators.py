@@ -81,6 +81,7 @@ def test_a_budget_cut_for_haste_is_restored_on_precise_data():
     unhurried = dare.MLP(learning_rate=1e-3).steps_at(8192, hints)
     noisy, precise = (dare.replay(dare.Holder(2, 1, noise=s), net, n=8192).row for s in (2, 0.2))
     assert noisy["steps"] < 0.7 * unhurried < precise["steps"]
+    assert net.doubled(8192, hints)["steps"].rate_at(8192, hints) == net.rate_at(8192, hints)
 
 
 def test_the_bottleneck_learns_the_features():

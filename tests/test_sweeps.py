@@ -100,7 +100,7 @@ def test_a_smooth_target_declared_rough_is_faster():
 @pytest.mark.parametrize(
     ("estimator", "cause"),
     [
-        (dare.MLP(steps=80), "optimisation"),
+        (dare.MLP(steps=150), "optimisation"),
         (dare.MLP(width=4), "capacity"),
         (dare.Sieve(width=16), "capacity"),
     ],

@@ -206,7 +206,7 @@ class MLP(JaxEstimator):
 
         It would overfit a small sample, and its noise would blur fine detail.
         """
-        if self.optimizer is not None or self.learning_rate or self.plain:
+        if self.optimizer is not None or self.steps or self.learning_rate or self.plain:
             return 0
         return _unit(min(0.4 * math.log2(n / 1024), 0.5 * math.log2(4096 / _detail(n, hints))))
 
@@ -281,8 +281,9 @@ class MLP(JaxEstimator):
     def doubled(self, n: int, hints: Hints) -> dict[str, Self]:
         widths = tuple(min(2 * width, checks.MAX_WIDTH) for width in self.widths_at(n, hints))
         steps = min(2 * self.steps_at(n, hints), checks.MAX_STEPS)
+        rate = None if self.optimizer is not None else self.rate_at(n, hints)
         return {
-            "steps": dataclasses.replace(self, steps=steps),
+            "steps": dataclasses.replace(self, steps=steps, learning_rate=rate),
             "width": dataclasses.replace(self, width=widths),
         }
 
