@@ -62,6 +62,11 @@ def test_fits_that_share_a_call_equal_those_that_do_not(waves):
     assert not np.allclose(many(x)[0], many(x)[3])
 
 
+def test_a_pair_with_no_arrays_to_learn_fits_many(waves):
+    pair = dare.JaxPair(lambda key, x, y: 2.0, lambda slope, x: slope * x[:, 0])
+    np.testing.assert_allclose(dare.fit_many(pair, KEY, *waves)(waves[0]), 2 * waves[0][..., 0])
+
+
 def test_the_mlp_never_reads_its_padding():
     net, data = dare.MLP(), dare.Holder().draw(Keys(0, 0), 600).samples
     first = Data(data.x[:300], data.y[:300].astype("f"))

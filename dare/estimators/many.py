@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from typing import Any
 
 import equinox as eqx
@@ -23,27 +24,26 @@ CHUNK_SECONDS = 0.25
 class Predictor:
     """Maps [m, k, d] to [m, k]. A fit whose `status` is not `ok` predicts NaN.
 
-    `chunks` holds a fit per data set or, if they were `stacked`, a fit per chunk of them.
+    `chunks` holds a fit per data set or, with `sizes`, a stacked fit per chunk of that many.
     """
 
     chunks: list[Fit]
-    stacked: bool
+    sizes: list[int] | None
     dim: int
 
     @functools.cached_property
     def fits(self) -> list[Fit]:
         """The fit of each data set, with its model and diagnostics."""
-        if not self.stacked:
+        if self.sizes is None:
             return self.chunks
-        return [
-            take(chunk, i) for chunk in jax.device_get(self.chunks) for i in range(_rows(chunk))
-        ]
+        chunks = zip(jax.device_get(self.chunks), self.sizes, strict=True)
+        return [take(chunk, i) for chunk, size in chunks for i in range(size)]
 
     @functools.cached_property
     def status(self) -> list[str]:
         statuses = []
-        for chunk in self.chunks:
-            status = np.full(_rows(chunk) if self.stacked else 1, "ok", object)
+        for chunk, size in zip(self.chunks, self.sizes or itertools.repeat(1), strict=False):
+            status = np.full(size, "ok", object)
             for (name, _), raised in reversed(chunk.faults.items()):
                 status = np.where(raised, name, status)
             statuses += status.tolist()
@@ -53,18 +53,14 @@ class Predictor:
         if np.ndim(x) != 3 or np.shape(x)[::2] != (len(self.status), self.dim):
             raise InputError(f"x has shape {np.shape(x)}, not [{len(self.status)}, k, {self.dim}]")
         x = np.asarray(x)
-        if self.stacked:
-            parts = np.split(x, np.cumsum([_rows(chunk) for chunk in self.chunks])[:-1])
+        if self.sizes and devices.batching():
+            parts = np.split(x, np.cumsum(self.sizes)[:-1])
             values = np.concatenate(
                 [run_many(c.model, p) for c, p in zip(self.chunks, parts, strict=True)]
             )
         else:
-            values = np.stack([np.ravel(c.model(p)) for c, p in zip(self.chunks, x, strict=True)])
+            values = np.stack([np.ravel(f.model(p)) for f, p in zip(self.fits, x, strict=True)])
         return jnp.asarray(np.where(np.array(self.status)[:, None] == "ok", values, np.nan))
-
-
-def _rows(chunk: Fit) -> int:
-    return len(jax.tree.leaves(eqx.filter(chunk, eqx.is_array))[0])
 
 
 def _shuffled(program: Program, key: PRNGKeyArray, order: Any, index: Any, data: Data) -> Fit:
@@ -88,9 +84,10 @@ def _in_turn(program: Program, key: PRNGKeyArray, order: Any, indices: Any, data
 
 
 def _turns(seconds: float, fits: int) -> int:
-    """How many short fits share a call on the CPU. Equal chunks share a compilation."""
-    most = min(int(CHUNK_SECONDS / seconds), fits // devices.cores())
-    return max((size for size in range(1, most + 1) if fits % size == 0), default=1)
+    """How many short fits share a call on the CPU: equal chunks, which load the cores equally."""
+    share = -(-fits // devices.cores())
+    sizes = range(1, int(CHUNK_SECONDS / seconds) + 1)
+    return max((size for size in sizes if fits % size == share % size == 0), default=1)
 
 
 def fit_many(
@@ -147,6 +144,8 @@ def fit_many(
         program, indices = method.program(n, dim, hints), np.arange(m)[i : i + size]
         return i, jax.block_until_ready(call(program, here, order, indices, chunk))
 
-    threads = devices.threads(need * size, batched=stacked and batched)
-    done = dict(devices.as_completed(fit, range(0, m, size), threads))
-    return Predictor([done[i] for i in sorted(done)], stacked, dim)
+    threads = devices.threads(need * size if batched else need, batched=stacked and batched)
+    starts = range(0, m, size)
+    done = dict(devices.as_completed(fit, starts, threads))
+    sizes = [min(size, m - i) for i in starts] if stacked else None
+    return Predictor([done[i] for i in starts], sizes, dim)
