@@ -93,7 +93,7 @@ def equal_work(networks, steps, all_peers):
             programs["scikit-learn"] = peers.scikit_learn(sizes, steps, x, y)
         # Taking turns spreads any drift of the machine over all programs.
         runs = [{name: clock(run) for name, run in programs.items()} for _ in range(3)]
-        row = {"test": "equal work", "case": f"{depth}×{width}, d={dim}, {networks}×{steps} steps"}
+        row = {"test": "equal work", "case": f"{depth}×{width}, d={dim}"}
         if peak:
             flops = 6 * (depth - 1) * width**2 * peers.BATCH * steps * networks
             yield {**row, "program": "hidden products at peak", "warm": flops / peak}

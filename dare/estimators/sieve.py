@@ -47,7 +47,8 @@ class Sieve(Estimator):
     """One hidden ReLU layer with frozen kinks, plus a linear term; a ridge readout in float64.
 
     It has no optimisation error, so it shows what ReLU networks can do at best. It cannot learn
-    a feature map g₀. Samples are streamed: memory is O(width²), and time O(n · width²).
+    a feature map g₀. Samples are streamed: memory is O(width²), and time at most
+    O(n · width² + width³).
 
     Attributes:
         width: The number of kinks. By default a power of two that grows as n^(d/(2β+d)).

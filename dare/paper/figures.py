@@ -161,9 +161,8 @@ def features(figure: Figure, folder: Path) -> None:
 def speed(figure: Figure, folder: Path) -> None:
     table = read_table(folder, "speed")
     # A program whose risk is more than 5% above the peer's at some n has not reached equal risk.
-    tests = table[(table["test"] == "equal work") | (table["loss"] <= 1.05)].groupby(
-        "test", sort=False
-    )
+    equal = (table["test"] == "equal work") | (table["loss"] <= 1.05)
+    tests = table[equal].groupby("test", sort=False)
     for ax, (test, rows) in zip(figure.subplots(1, 2, width_ratios=[3, 2]), tests, strict=True):
         cases = list(rows["case"].unique())
         for index, (program, own) in enumerate(
@@ -179,9 +178,9 @@ def speed(figure: Figure, folder: Path) -> None:
             )
         ax.axvline(1, color="0.2", linestyle=":", linewidth=0.9)
         ax.set_yticks(np.arange(len(cases)), cases)
-        ax.set(
-            title=test, xlabel="speed relative to plain vmap", xlim=0, ylim=(len(cases) - 0.5, -0.5)
-        )
+        scale = {"xlim": 0} if test == "equal work" else {"xscale": "log"}
+        ax.set(title=test, xlabel="speed relative to plain vmap", **scale)
+        ax.set_ylim(len(cases) - 0.5, -0.5)
         legend_below(ax, 2)
     figure.suptitle(f"{table['device'][0]}, JAX {table['jax'][0]}, after compilation", fontsize=8)
 
