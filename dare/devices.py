@@ -7,9 +7,10 @@ accelerator each runs many fits at once under `vmap`.
 import itertools
 import os
 import queue
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
 import jax
@@ -40,20 +41,44 @@ def full_precision() -> AbstractContextManager[None]:
     return jax.default_matmul_precision(None if jax.default_backend() == "cpu" else "highest")
 
 
-def compiler_options(width: int) -> tuple[tuple[str, Any], ...]:
+def compiler_options(width: int) -> dict[str, Any]:
     """How XLA should compile the products of a network this wide, for a fit that has one core."""
     if batching() or width > WIDEST_ON_ONE_CORE:
-        return ()
+        return {}
     options: dict[str, Any] = {"xla_cpu_multi_thread_eigen": False}
     # XLA's own small products beat the call into YNNPACK. From JAX 0.12 on it knows that.
     if width <= 32 and jax.__version_info__ < (0, 12):
         options["xla_cpu_experimental_ynn_fusion_type"] = ""
-    return tuple(options.items())
+    return options
 
 
 def cores() -> int:
     """The cores that this process may use."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+_all_but_one = threading.Semaphore(max(cores() - 1, 1))
+_this_thread = threading.local()
+
+
+def leaving_a_core(function: Callable[..., U]) -> Callable[..., U]:
+    """Guards a compiled function that may hold batched linear algebra.
+
+    Before JAX 0.11.2 that waits for a free thread of XLA's, and hangs if every core is waiting.
+    """
+    if batching() or jax.__version_info__ >= (0, 11, 2):
+        return function
+
+    def guarded(*arguments: Any) -> U:
+        nested = getattr(_this_thread, "guarded", False)
+        with nullcontext() if nested else _all_but_one:
+            _this_thread.guarded = True
+            try:
+                return jax.block_until_ready(function(*arguments))
+            finally:
+                _this_thread.guarded = nested
+
+    return guarded
 
 
 def describe() -> str:

@@ -1,4 +1,6 @@
 import dataclasses
+import subprocess
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -222,3 +224,17 @@ def test_a_jax_pair_gets_exactly_its_samples():
 def test_bad_networks_are_refused(settings, message):
     with pytest.raises(dare.InputError, match=message):
         dare.MLP(**settings)
+
+
+def test_batched_linear_algebra_on_every_core_does_not_hang():
+    code = """
+import dare, jax, jax.numpy as jnp
+
+def level(x):
+    waves = jnp.sin(x[None, :256] * jnp.arange(1280.0).reshape(32, 1, 40))
+    return jnp.linalg.eigvalsh(waves.mT @ waves).mean()
+
+pair = dare.JaxPair(lambda key, x, y: level(x), lambda c, x: c + level(x) * x[:, 0])
+assert set(dare.sweep(dare.Holder(1, 1), pair, [256], 24).table["status"]) == {"ok"}
+"""
+    assert subprocess.run([sys.executable, "-c", code], timeout=120).returncode == 0

@@ -70,7 +70,6 @@ class Estimator(ABC):
         return {}
 
 
-Options = tuple[tuple[str, Any], ...]
 Program = Callable[[PRNGKeyArray, Any], Fit]
 """A pytree that fits one data set with pure JAX. Numbers that vary are its array leaves."""
 
@@ -90,9 +89,9 @@ class JaxEstimator(Estimator):
         """
         return n
 
-    def compiler_options(self, n: int, hints: Hints) -> Options:
-        """XLA's options for the program."""
-        return ()
+    def compile(self, function: Callable[..., Any], n: int, hints: Hints) -> Callable[..., Any]:
+        """Compiles a function that runs the program."""
+        return compiled(function)
 
     def pad(self, data: Any) -> Any:
         """Appends zeros to the arrays of a data set, which all have n rows."""
@@ -107,8 +106,7 @@ class JaxEstimator(Estimator):
 
     def fit(self, key: PRNGKeyArray, data: Any, hints: Hints) -> Fit:
         n, dim = data[0].shape
-        call = compiled(_call, self.compiler_options(n, hints))
-        return call(self.program(n, dim, hints), key, self.pad(data))
+        return self.compile(_call, n, hints)(self.program(n, dim, hints), key, self.pad(data))
 
     def fit_group(
         self, keys: Sequence[PRNGKeyArray], datas: Sequence[Any], hints: Hints
@@ -137,12 +135,12 @@ def _call(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 @functools.cache
-def compiled(function: Callable[..., Any], options: Options) -> Callable[..., Any]:
+def compiled(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
     """`function`, compiled with XLA's `options` once for all the values of its array arguments."""
-    return eqx.filter_jit(function, compiler_options=dict(options))  # type: ignore[call-overload]
+    return eqx.filter_jit(function, compiler_options=options)  # type: ignore[call-overload]
 
 
-run = eqx.filter_jit(_call)
+run = compiled(_call)
 """Calls a pytree function, compiled once for all the values of its array leaves."""
 run_many = eqx.filter_jit(eqx.filter_vmap(_call))
 """The same along the leading axis of the function and of its arguments."""

@@ -13,6 +13,7 @@ from jaxtyping import Array, PRNGKeyArray
 from threadpoolctl import threadpool_limits
 
 from dare.checks import InputError
+from dare.devices import leaving_a_core
 from dare.estimators.base import Estimator, Fit, JaxEstimator, Program, run
 from dare.problems.base import Data, Hints
 
@@ -95,7 +96,7 @@ class _PairModel(eqx.Module):
     params: Any
 
     def __call__(self, x: Array) -> Array:
-        return run(self.predict, self.params, x)
+        return leaving_a_core(run)(self.predict, self.params, x)
 
 
 class _PairProgram(eqx.Module):
@@ -124,3 +125,6 @@ class JaxPair(JaxEstimator):
 
     def program(self, n: int, dim: int, hints: Hints) -> Program:
         return _PairProgram(self)
+
+    def compile(self, function: Callable[..., Any], n: int, hints: Hints) -> Callable[..., Any]:
+        return leaving_a_core(super().compile(function, n, hints))

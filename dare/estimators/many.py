@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from dare import checks, devices
 from dare.checks import InputError
-from dare.estimators.base import Estimator, Fit, JaxEstimator, Program, compiled, run_many, take
+from dare.estimators.base import Estimator, Fit, JaxEstimator, Program, run_many, take
 from dare.estimators.foreign import as_estimator
 from dare.problems.base import Data, Hints
 
@@ -138,7 +138,7 @@ def fit_many(
         if not isinstance(method, JaxEstimator):
             shuffled = Data(*(np.asarray(a[i])[order] for a in data))
             return i, method.fit(jax.random.fold_in(key, i), shuffled, hints)
-        call = compiled(_side_by_side if batched else _in_turn, method.compiler_options(n, hints))
+        call = method.compile(_side_by_side if batched else _in_turn, n, hints)
         here, chunk = jax.device_put((key, take(data, slice(i, i + size))), devices.current())
         # Making the program checks the kernel on this thread's device.
         program, indices = method.program(n, dim, hints), np.arange(m)[i : i + size]

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import equinox as eqx
@@ -17,7 +17,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from dare import checks, devices
 from dare.checks import InputError
 from dare.devices import full_precision
-from dare.estimators.base import Fit, JaxEstimator, Options
+from dare.estimators.base import Fit, JaxEstimator, compiled
 from dare.networks import Layer, Network, fused, output
 from dare.networks.bottleneck import PILOTS, learn_projection
 from dare.networks.initialisation import he_network, spread_network
@@ -215,8 +215,8 @@ class MLP(JaxEstimator):
         smallest = 2**16 if devices.batching() else 2**14
         return next(rows for rows in (smallest, 2**16, 2**18, 2**20, checks.MAX_SIZE) if n <= rows)
 
-    def compiler_options(self, n: int, hints: Hints) -> Options:
-        return devices.compiler_options(max(self.widths_at(n, hints)))
+    def compile(self, function: Callable[..., Any], n: int, hints: Hints) -> Callable[..., Any]:
+        return compiled(function, **devices.compiler_options(max(self.widths_at(n, hints))))
 
     def _rank(self, dim: int, hints: Hints) -> int | None:
         automatic = self.optimizer is None and self.validation and not self.plain
