@@ -92,7 +92,14 @@ def equal_work(networks, steps, all_peers):
         if all_peers and not devices.batching() and (depth, width) in ((3, 32), (3, 64)):
             programs["scikit-learn"] = peers.scikit_learn(sizes, steps, x, y)
         # Taking turns spreads any drift of the machine over all programs.
-        runs = [{name: clock(run) for name, run in programs.items()} for _ in range(3)]
+        runs = [
+            {
+                name: clock(run)
+                for name, run in programs.items()
+                if turn < 2 or name != "scikit-learn"
+            }
+            for turn in range(6)
+        ]
         row = {"test": "equal work", "case": f"{depth}×{width}, d={dim}"}
         if peak:
             flops = 6 * (depth - 1) * width**2 * peers.BATCH * steps * networks
@@ -103,7 +110,7 @@ def equal_work(networks, steps, all_peers):
                 **row,
                 "program": name,
                 "cold": cold,
-                "warm": min(run[name][0] for run in runs[1:]),
+                "warm": min(run[name][0] for run in runs[1:] if name in run),
                 "loss": float(np.mean((np.asarray(predict(x)) - np.asarray(y)) ** 2)),
             }
 

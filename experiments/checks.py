@@ -39,7 +39,7 @@ def measured(*arguments, folder):
 
 def bare(folder):
     """A bare sweep on five seeds. Only the first has to compile."""
-    for seed in range(71, 76):
+    for seed in range(81, 86):
         output, seconds, _ = measured("sweep", "--seed", seed, "--json", folder=folder)
         print(
             f"seed {seed}: {seconds:.1f} s",
