@@ -8,7 +8,7 @@ import itertools
 import os
 import queue
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
@@ -41,15 +41,16 @@ def full_precision() -> AbstractContextManager[None]:
     return jax.default_matmul_precision(None if jax.default_backend() == "cpu" else "highest")
 
 
-def compiler_options(width: int) -> dict[str, Any]:
-    """How XLA should compile the products of a network this wide, for a fit that has one core."""
-    if batching() or width > WIDEST_ON_ONE_CORE:
+def compiler_options(widths: Sequence[int]) -> dict[str, Any]:
+    """How XLA should compile the products of a network, for a fit that has one core."""
+    if batching() or max(widths) > WIDEST_ON_ONE_CORE:
         return {}
-    options: dict[str, Any] = {"xla_cpu_multi_thread_eigen": False}
-    # XLA's own small products beat the call into YNNPACK. From JAX 0.12 on it knows that.
-    if width <= 32 and jax.__version_info__ < (0, 12):
-        options["xla_cpu_experimental_ynn_fusion_type"] = ""
-    return options
+    one_core = {"xla_cpu_multi_thread_eigen": False}
+    # XLA's own small products beat the call into YNNPACK. From JAX 0.12 on it picks them itself,
+    # but they are then slow unless the width is a whole number of vectors.
+    if jax.__version_info__ >= (0, 12):
+        return {} if any(width % 8 for width in widths) else one_core
+    return one_core | ({"xla_cpu_experimental_ynn_fusion_type": ""} if max(widths) <= 32 else {})
 
 
 def cores() -> int:

@@ -216,7 +216,7 @@ class MLP(JaxEstimator):
         return next(rows for rows in (smallest, 2**16, 2**18, 2**20, checks.MAX_SIZE) if n <= rows)
 
     def compile(self, function: Callable[..., Any], n: int, hints: Hints) -> Callable[..., Any]:
-        return compiled(function, **devices.compiler_options(max(self.widths_at(n, hints))))
+        return compiled(function, **devices.compiler_options(self.widths_at(n, hints)))
 
     def _rank(self, dim: int, hints: Hints) -> int | None:
         automatic = self.optimizer is None and self.validation and not self.plain
