@@ -4,6 +4,7 @@ On the CPU each thread runs one compiled fit at a time, which stays in its core'
 accelerator each runs many fits at once under `vmap`.
 """
 
+import contextlib
 import itertools
 import os
 import queue
@@ -31,6 +32,21 @@ def current() -> Any:
     """The device that this thread computes on."""
     chosen = jax.default_device.value
     return jax.local_devices(backend=chosen)[0] if isinstance(chosen, str | None) else chosen
+
+
+def host() -> Any:
+    """The CPU as a device, or this thread's device if JAX was told to leave the CPU out."""
+    try:
+        return jax.local_devices(backend="cpu")[0]
+    except RuntimeError:
+        return current()
+
+
+@contextlib.contextmanager
+def on_host() -> Iterator[None]:
+    """Computes on the CPU, where many small calls are quick and wait for no batch of fits."""
+    with jax.default_device(host()), full_precision():
+        yield
 
 
 def full_precision() -> AbstractContextManager[None]:
@@ -113,11 +129,11 @@ def threads(bytes_each: float, *, batched: bool) -> int:
     return max(1, most)
 
 
-def chunk_size(bytes_each: float, fits: int) -> int:
+def chunk_size(bytes_each: float, fits: int, most: int | None = None) -> int:
     """How many of `fits` go into one call: even chunks that fit memory and use every device."""
     if not batching():
         return 1
-    most = max(1, int(min(_device_bytes(), 2**34) / bytes_each))
+    most = min(most or fits, max(1, int(min(_device_bytes(), 2**34) / bytes_each)))
     return -(-fits // (lanes() * -(-fits // (most * lanes()))))
 
 

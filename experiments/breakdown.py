@@ -67,8 +67,8 @@ def main():
 
     import dare
     from dare.estimators.base import JaxEstimator
-    from dare.problems.adaptation import Scenario
-    from dare.problems.regression import RegressionProblem
+    from dare.problems.adaptation import AdaptationDraw, Scenario
+    from dare.problems.regression import RegressionDraw, RegressionProblem
 
     seconds["import"] = time.perf_counter() - started
 
@@ -83,7 +83,8 @@ def main():
     timed(execute, "run_task", lambda task: f"fitting {task.cells[0].estimator}")
     timed(RegressionProblem, "draw", "sampling")
     timed(Scenario, "draw", "sampling")
-    timed(execute, "row_of", "risk evaluation")
+    timed(RegressionDraw, "score", "risk evaluation")
+    timed(AdaptationDraw, "score", "risk evaluation")
     timed(engine, "benchmarks", "reference curve")
     timed(store.os, "fsync", "storage")
     timed(engine, "publish", "storage")

@@ -8,17 +8,17 @@ cent under any change of rounding; the ratio of mean risks must be 1 within its 
 """
 
 import contextlib
+import dataclasses
 from unittest import mock
 
 import jax
-import numpy as np
 import pandas as pd
 
 import dare
 from dare import devices
 from dare.networks import fused, steps
 from dare.networks.fused.rounding import rounded_gradients
-from dare.problems.base import Data, Keys, squared_error
+from dare.problems.base import Data
 
 CASES = [
     (dare.Holder(0.5, 1), 2**16, 1),
@@ -32,21 +32,22 @@ CASES = [
 SEED, REPLICATES = 2031, 12
 
 
-def risks(problem, n, scale):
-    def fit(replicates):
-        draws = [problem.draw(Keys(SEED, r), n) for r in replicates]
-        datas = [Data(draw.samples.x, scale * draw.samples.y) for draw in draws]
-        fits = dare.MLP().fit_group(
-            [Keys(SEED, r)("fit") for r in replicates], datas, problem.hints
-        )
-        return {
-            r: squared_error(fit.model, draw.test.x, scale * draw.test.y)
-            for r, fit, draw in zip(replicates, fits, draws, strict=True)
-        }
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Scaled(dare.Holder):
+    """The same data in other units."""
 
-    groups = np.array_split(np.arange(REPLICATES), min(devices.lanes(), REPLICATES))
-    done = [pd.Series(part) for part in devices.as_completed(fit, groups, len(groups))]
-    return pd.concat(done).sort_index()
+    scale: float = 1.0
+
+    def draw(self, keys, n):
+        draw = super().draw(keys, n)
+        samples, test = (Data(x, self.scale * y) for x, y in (draw.samples, draw.test))
+        return dataclasses.replace(draw, samples=samples, test=test)
+
+
+def risks(problem, n, scale):
+    scaled = Scaled(**dataclasses.asdict(problem), scale=scale)
+    table = dare.sweep(scaled, dare.MLP(), [n], REPLICATES, SEED, progress=False).table
+    return table["risk"].where(table["status"] == "ok")
 
 
 def all_risks(change):

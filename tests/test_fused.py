@@ -27,6 +27,7 @@ from dare.networks.fused.rounding import rounded_gradients
 from dare.networks.fused.selftest import ADAM, by_kernel, by_optax, mismatch, trials
 from dare.networks.steps import Batches
 from dare.problems.base import Data, Hints, Keys
+from dare.sweeps.batches import Job, Outcome, run_batch
 
 CPU = jax.devices("cpu")[0]
 NARROW = Layout(1, (24, 24))
@@ -381,17 +382,21 @@ def test_a_whole_fit_in_the_kernel_matches_the_portable_one(
     as_on_hopper()
     monkeypatch.setattr(mlp, "Stepper", functools.partial(mlp.Stepper, interpret=True))
     # The interpreter has side effects, which a loop of varying length under vmap cannot hold.
-    monkeypatch.setattr(devices, "batching", lambda: not net.validation)
-    for got, want in zip(net.fit_group(keys, datas, hints), portable, strict=True):
+    if net.validation:
+        fits = net.fit_group(keys, datas, hints)
+        outcomes = [Outcome(fit.model(x), fit.diagnostics, fit.faults) for fit in fits]
+    else:
+        outcomes = run_batch(net, [Job(*each, hints, x) for each in zip(keys, datas, strict=True)])
+    for got, want in zip(outcomes, portable, strict=True):
         assert (got.diagnostics["path"], want.diagnostics["path"]) == ("fused", "xla")
-        assert np.std(got.model(x) - want.model(x)) < 0.03 * np.std(want.model(x))
+        assert np.std(got.predictions - want.model(x)) < 0.03 * np.std(want.model(x))
 
 
 def test_the_default_program_compiles_for_an_h100(h100, as_on_hopper):
     as_on_hopper()
     net, hints = dare.MLP(), Hints(1, 2)
-    data = net.pad(Data(np.zeros((300, 2)), np.zeros(300)))
-    programs, datas = base.stack([(net.program(n, 2, hints), data) for n in (256, 300)])
+    data = net.pad(Data(np.zeros((300, 3)), np.zeros(300)))
+    programs, datas = base.stack([(net.padded_program(n, 2, hints), data) for n in (256, 300)])
     sharding = jax.NamedSharding(jax.sharding.Mesh([h100], "gpu"), jax.P())
     arguments = jax.tree.map(
         lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding),

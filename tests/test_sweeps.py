@@ -1,3 +1,6 @@
+from pathlib import Path
+
+import jax
 import numpy as np
 import optax
 import pandas as pd
@@ -5,6 +8,8 @@ import pytest
 
 import dare
 from dare import devices
+from dare.reading.spec import Spec
+from dare.sweeps import plan
 
 
 class Faulty:
@@ -48,12 +53,34 @@ def test_a_new_beta_seed_noise_or_size_compiles_nothing(compilations):
     assert not compilations
 
 
-def test_the_batched_path_gives_the_same_risks(monkeypatch):
-    arguments = dare.Holder(), dare.MLP(width=16, depth=2), [64, 512], 3
+def test_batches_across_problems_widths_and_dimensions_give_the_same_risks(monkeypatch):
+    """All nine fits share a padded program. They take two batches, so one fit is repeated."""
+    problems = [dare.Holder(1, 1), dare.Holder(2, 2), dare.Holder(1, 3)]
+    arguments = problems, dare.MLP(steps=60, depth=3), [64], 3
     alone = dare.sweep(*arguments).table
     monkeypatch.setattr(devices, "batching", lambda: True)
+    monkeypatch.setattr(devices, "cores", lambda: 1)
+    monkeypatch.setattr(plan, "LARGEST_BATCH", 5)
     together = dare.sweep(*arguments).table
-    np.testing.assert_allclose(together["risk"], alone["risk"], rtol=0.05)
+    assert together["width"].equals(alone["width"])
+    np.testing.assert_allclose(together["risk"], alone["risk"], rtol=0.01)
+
+
+def test_the_ten_cases_are_four_programs_on_an_accelerator(monkeypatch):
+    monkeypatch.setattr(devices, "batching", lambda: True)
+    spec = Spec.read(Path(__file__).parents[1] / "experiments/specs/atlas.toml")
+    spec.override({}, {}, ["mlp"], [], [])
+    experiment, programs, covered = spec.experiment(), set(), []
+    for task in experiment.tasks(experiment.cells(), 16):
+        covered += task.cells
+        for name, n in {(cell.problem, cell.n) for cell in task.cells}:
+            setting = n, task.problems[name].inputs, task.problems[name].hints
+            structure = jax.tree.structure(task.estimator.padded_program(*setting))
+            programs.add(
+                (structure, task.estimator.shape(*setting), len(task.cells) + task.repeats)
+            )
+    assert len(programs) == 4
+    assert sorted(covered) == sorted(experiment.cells())
 
 
 def test_chunks_fit_memory_and_cover_every_fit(monkeypatch):

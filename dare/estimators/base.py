@@ -1,19 +1,16 @@
 """What the sweep engine needs from an estimator."""
 
-import collections
 import dataclasses
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, ClassVar, Self
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, ClassVar, NamedTuple, Self
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from dare import devices
 from dare.problems.base import Hints
 
 
@@ -74,9 +71,17 @@ Program = Callable[[PRNGKeyArray, Any], Fit]
 """A pytree that fits one data set with pure JAX. Numbers that vary are its array leaves."""
 
 
+class Shape(NamedTuple):
+    """What the fits of one batch have in common: the size of their padded x, and `structure`."""
+
+    rows: int
+    inputs: int
+    structure: Hashable = None
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class JaxEstimator(Estimator):
-    """An estimator that is compiled, and on an accelerator batched over sizes and replicates."""
+    """An estimator that is compiled, and on an accelerator run on many data sets at once."""
 
     @abstractmethod
     def program(self, n: int, dim: int, hints: Hints) -> Program:
@@ -89,6 +94,14 @@ class JaxEstimator(Estimator):
         """
         return n
 
+    def shape(self, n: int, dim: int, hints: Hints) -> Shape:
+        """On an accelerator, fits of one shape run together, whatever their problem."""
+        return Shape(self.capacity(n), dim)
+
+    def padded_program(self, n: int, dim: int, hints: Hints) -> Program:
+        """`program` for an x that zeros pad to `shape`. Its model takes inputs padded alike."""
+        return self.program(n, dim, hints)
+
     def compile(self, function: Callable[..., Any], n: int, hints: Hints) -> Callable[..., Any]:
         """Compiles a function that runs the program."""
         return compiled(function)
@@ -96,38 +109,11 @@ class JaxEstimator(Estimator):
     def pad(self, data: Any) -> Any:
         """Appends zeros to the arrays of a data set, which all have n rows."""
         rows = self.capacity(len(data[0]))
-
-        def extend(array: Any) -> np.ndarray:
-            padded = np.zeros((rows, *array.shape[1:]), jax.dtypes.canonicalize_dtype(array.dtype))
-            padded[: len(array)] = array
-            return padded
-
-        return jax.tree.map(extend, data)
+        return jax.tree.map(lambda array: stack_padded([array], rows, *array.shape[1:])[0], data)
 
     def fit(self, key: PRNGKeyArray, data: Any, hints: Hints) -> Fit:
         n, dim = data[0].shape
         return self.compile(_call, n, hints)(self.program(n, dim, hints), key, self.pad(data))
-
-    def fit_group(
-        self, keys: Sequence[PRNGKeyArray], datas: Sequence[Any], hints: Hints
-    ) -> Iterator[Fit]:
-        if not devices.batching():
-            return super().fit_group(keys, datas, hints)
-        jobs = [
-            (self.program(len(data[0]), data[0].shape[1], hints), self.pad(data)) for data in datas
-        ]
-        alike = collections.defaultdict(list)
-        for i, job in enumerate(jobs):
-            leaves, structure = jax.tree.flatten(job)
-            alike[structure, *(a.shape if eqx.is_array(a) else a for a in leaves)].append(i)
-        fits: dict[int, Fit] = {}
-        for group in alike.values():
-            programs, padded = stack([jobs[i] for i in group])
-            stacked = jax.device_get(
-                run_many(programs, jnp.stack([keys[i] for i in group]), padded)
-            )
-            fits |= {i: take(stacked, row) for row, i in enumerate(group)}
-        return (fits[i] for i in range(len(jobs)))
 
 
 def _call(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -149,6 +135,15 @@ run_many = eqx.filter_jit(eqx.filter_vmap(_call))
 def stack(trees: Sequence[Any]) -> Any:
     """Joins pytrees of one structure along a new leading axis, on the host."""
     return jax.tree.map(lambda *all: np.stack(all) if eqx.is_array(all[0]) else all[0], *trees)
+
+
+def stack_padded(arrays: Sequence[Any], *shape: int) -> np.ndarray:
+    """Joins arrays along a new leading axis, each padded with zeros to `shape`."""
+    dtype = jax.dtypes.canonicalize_dtype(np.result_type(*{array.dtype for array in arrays}))
+    stacked = np.zeros((len(arrays), *shape), dtype)
+    for padded, array in zip(stacked, arrays, strict=True):
+        padded[tuple(map(slice, array.shape))] = array
+    return stacked
 
 
 def take(tree: Any, index: int | slice) -> Any:

@@ -17,7 +17,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from dare import checks, devices
 from dare.checks import InputError
 from dare.devices import full_precision
-from dare.estimators.base import Fit, JaxEstimator, compiled
+from dare.estimators.base import Fit, JaxEstimator, Shape, compiled
 from dare.networks import Layer, Network, fused, output
 from dare.networks.bottleneck import PILOTS, learn_projection
 from dare.networks.initialisation import he_network, spread_network
@@ -27,6 +27,8 @@ from dare.problems.base import Data, Hints
 
 WIDTHS = (130, 48), (1100, 64), (4000, 96), (math.inf, 128)
 """The default width, by the most linear pieces that it is used for."""
+PADDED_INPUTS = 3
+"""The kernel's smallest layout holds this many inputs, so fewer are padded to it for nothing."""
 Y_SCALE = 0.5
 SEARCH_SHARE = 0.45
 PILOT_SHARE = 0.2
@@ -47,12 +49,13 @@ class NetworkModel(eqx.Module):
 
 
 class Training(eqx.Module):
-    """The program of `MLP` at one sample size."""
+    """The program of `MLP` at one sample size. If it is padded, `used` has the network's sizes."""
 
     n: Array
     kept: Array | None
     budget: Budget
     roughness: Array
+    used: Array | None
     stepper: Stepper
     widths: tuple[int, ...] = eqx.field(static=True)
     rank: int | None = eqx.field(static=True)
@@ -97,7 +100,8 @@ class Training(eqx.Module):
         worst = jnp.maximum(loss, jnp.nanmax(jnp.append(trained.losses[CHECKPOINTS:], 0)))
         blown_up = ~(worst <= BLOWN_UP * jnp.maximum(jnp.square(y).sum() / n, 1))
         diagnostics: dict[str, Any] = {"train_loss": loss * spread[-1] ** 2, "steps": trained.steps}
-        diagnostics |= {"chosen_step": trained.chosen, "width": max(self.widths), "path": self.path}
+        width = max(self.widths) if self.used is None else self.used[1:].max()
+        diagnostics |= {"chosen_step": trained.chosen, "width": width, "path": self.path}
         return Fit(
             NetworkModel((first, *middle, last), centre[:-1]),
             diagnostics,
@@ -109,7 +113,7 @@ class Training(eqx.Module):
         if self.plain:
             return he_network(key, (x.shape[1], *self.widths, 1))
         sample = first_rows(x, 512, self.n if self.kept is None else self.kept)
-        return spread_network(key, sample.T, self.widths, roughness)
+        return spread_network(key, sample.T, self.widths, roughness, self.used)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -223,8 +227,31 @@ class MLP(JaxEstimator):
         rank = (hints.dim if automatic else 0) if self.bottleneck is None else self.bottleneck
         return rank if 0 < rank < dim else None
 
+    def _padded_sizes(self, n: int, dim: int, hints: Hints) -> tuple[int, ...]:
+        """The inputs and hidden widths, rounded up so that a sweep compiles few programs."""
+        widths = self.widths_at(n, hints)
+        # A user's optimiser may read the shapes of the weights, or move those that are zero.
+        if self.plain or self.optimizer is not None:
+            return dim, *widths
+        if self.width is None:
+            widths = (fused.padded_width(max(widths)),) * len(widths)
+        return dim if self._rank(dim, hints) else max(dim, PADDED_INPUTS), *widths
+
+    def shape(self, n: int, dim: int, hints: Hints) -> Shape:
+        inputs, *widths = self._padded_sizes(n, dim, hints)
+        return Shape(self.capacity(n), inputs, (*widths, self._rank(dim, hints)))
+
+    def padded_program(self, n: int, dim: int, hints: Hints) -> Training:
+        used = np.array([dim, *self.widths_at(n, hints)], np.int32)
+        return self._training(n, dim, hints, self._padded_sizes(n, dim, hints), used)
+
     def program(self, n: int, dim: int, hints: Hints) -> Training:
-        widths, steps = self.widths_at(n, hints), self.steps_at(n, hints)
+        return self._training(n, dim, hints, (dim, *self.widths_at(n, hints)), None)
+
+    def _training(
+        self, n: int, dim: int, hints: Hints, sizes: tuple[int, ...], used: Any
+    ) -> Training:
+        inputs, widths, steps = sizes[0], sizes[1:], self.steps_at(n, hints)
         search = round(SEARCH_SHARE * steps) if self.optimizer is None else steps
         extends = self.steps is None and self.optimizer is None
         growth = 4 * 2 ** self._haste(n, hints) if extends else 1
@@ -233,13 +260,14 @@ class MLP(JaxEstimator):
         kept = n - max(1, round(self.validation * n)) if self.validation else None
         resolution = hints.resolution(n)
         roughness = min(0.2 * math.log2(resolution / 7), 0.8) if resolution > 9 else 0.0
-        stepper, path = self._stepper(dim, widths, math.ceil(steps * growth))
+        stepper, path = self._stepper(inputs, widths, math.ceil(steps * growth))
         rows, held, limits, rough = jax.tree.map(_scalar, (n, kept, budget, roughness))
         return Training(
             rows,
             held,
             Budget(*limits),
             rough,
+            used,
             stepper,
             widths,
             self._rank(dim, hints),
@@ -259,13 +287,12 @@ class MLP(JaxEstimator):
         reason = fused.unavailable(device, dim, widths, self.batch_size)
         if reason or jax.enable_x64.value:
             return portable, f"xla, because {reason or 'the kernel has no float64'}"
+        horizon = 2 ** max(18, (steps + 256).bit_length())
         if self.optimizer is None:
-            horizon = 2 ** max(18, (steps + 256).bit_length())
             return dataclasses.replace(portable, horizon=horizon), "fused"
         if found := _recognise(self.optimizer, (dim, *widths, 1), steps):
-            return dataclasses.replace(
-                portable, adam=found[0], rates=found[1], horizon=steps
-            ), "fused"
+            adam, rates = found[0], np.pad(found[1], (0, horizon - steps))
+            return dataclasses.replace(portable, adam=adam, rates=rates, horizon=horizon), "fused"
         return portable, "xla, because the kernel runs only Adam and AdamW"
 
     def cost(self, n: int, dim: int, hints: Hints) -> float:

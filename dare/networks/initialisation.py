@@ -6,17 +6,29 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from dare.networks.passes import RELU, Layer, Network
 
 
-def _normals(key: PRNGKeyArray, sizes: Sequence[int]) -> list[Array]:
-    """A standard normal matrix per layer, from one draw, which compiles faster than several."""
+def _normals(key: PRNGKeyArray, sizes: Sequence[int], used: Array | None = None) -> list[Array]:
+    """A standard normal matrix per layer, from one draw, which compiles faster than several.
+
+    With `used`, they are the matrices for those smaller sizes, padded with zeros to `sizes`.
+    """
     shapes = [(outputs, inputs) for inputs, outputs in itertools.pairwise(sizes)]
     ends = np.cumsum([outputs * inputs for outputs, inputs in shapes])
-    parts = jnp.split(jax.random.normal(key, (ends[-1],)), ends[:-1])
-    return [part.reshape(shape) for part, shape in zip(parts, shapes, strict=True)]
+    draws = jax.random.normal(key, (ends[-1],))
+    if used is None:
+        parts = jnp.split(draws, ends[:-1])
+        return [part.reshape(shape) for part, shape in zip(parts, shapes, strict=True)]
+    matrices, start = [], jnp.zeros_like(used[0])
+    for shape, (inputs, outputs) in zip(shapes, itertools.pairwise(used), strict=True):
+        row, column = (jax.lax.broadcasted_iota(used.dtype, shape, axis) for axis in (0, 1))
+        inside = (row < outputs) & (column < inputs)
+        matrices.append(jnp.where(inside, draws[start + row * inputs + column], 0))
+        start += outputs * inputs
+    return matrices
 
 
 def he_network(key: PRNGKeyArray, sizes: Sequence[int]) -> Network:
@@ -26,7 +38,7 @@ def he_network(key: PRNGKeyArray, sizes: Sequence[int]) -> Network:
     )
 
 
-def _quantiles(values: Array, levels: np.ndarray) -> Array:
+def _quantiles(values: Array, levels: Array | np.ndarray) -> Array:
     """One quantile of each row, by bisection, which is several times faster than a sort."""
     ones = jnp.ones(values.shape[1], values.dtype)
 
@@ -38,32 +50,48 @@ def _quantiles(values: Array, levels: np.ndarray) -> Array:
     return jax.lax.fori_loop(0, 11, halve, (values.min(axis=1), values.max(axis=1)))[0]
 
 
-def _whitened(weight: Array, centred: Array, roughness: Array) -> Array:
-    variances, axes = jnp.linalg.eigh(centred @ centred.T)
+def _whitened(weight: Array, centred: Array, roughness: Array, inputs: Array | int) -> Array:
+    covariance = centred @ centred.T
+    # A negative variance sorts the padding before every real axis, where it meets zero weights.
+    padding = jnp.arange(len(centred)) >= inputs
+    variances, axes = jnp.linalg.eigh(covariance - jnp.diag(padding * jnp.trace(covariance)))
+    weight = jnp.roll(weight, len(centred) - inputs, axis=1)
     relative = jnp.maximum(variances, 0) / (variances[-1] + 1e-30) + 1e-6
     return (weight * relative[None] ** (-roughness / 2)) @ axes.T
 
 
 def spread_network(
-    key: PRNGKeyArray, x: Float[Array, "d k"], widths: Sequence[int], roughness: Array
+    key: PRNGKeyArray,
+    x: Float[Array, "d k"],
+    widths: Sequence[int],
+    roughness: Array,
+    used: Int[Array, " sizes"] | None = None,
 ) -> Network:
     """A network with zero output, whose kinks are spread evenly through the sample x.
 
     Every unit is active on at most half of the points, which keeps the features far from
     collinear. Deeper units are standardised, and whitened against the layer below by the power
     −`roughness`/2 of its covariance: the nearer `roughness` is to 1, the faster they oscillate.
+
+    `used` lists a smaller network's inputs and hidden widths. The result is then that network,
+    padded with units whose weights are zero. They are never active, so training leaves them so.
     """
+    sizes = (len(x), *widths)
     layers = []
-    for level, weight in enumerate(_normals(key, (len(x), *widths))):
-        rank = (np.arange(len(weight)) + 0.5) / len(weight)
+    for level, weight in enumerate(_normals(key, sizes, used)):
+        inputs, outputs = (sizes if used is None else used)[level : level + 2]
+        unit = np.arange(len(weight))
+        rank = (unit + 0.5) / outputs
         if level == 0:
-            if len(x) == 1:
-                weight = jnp.asarray((-1.0) ** np.arange(len(weight))[:, None])
+            # On a line there are only two directions, so the units take them in turn.
+            in_turn = (-1.0) ** unit[:, None] * (np.arange(len(x)) == 0)[None]
+            weight = jnp.where(inputs == 1, in_turn, weight)
             weight = weight / jnp.linalg.norm(weight, axis=1, keepdims=True)
+            weight = jnp.where(unit[:, None] < outputs, weight, 0)
         else:
             centred = x - x.mean(axis=1, keepdims=True)
             weight = jax.lax.cond(
-                roughness > 0, _whitened, lambda w, *_: w, weight, centred, roughness
+                roughness > 0, _whitened, lambda w, *_: w, weight, centred, roughness, inputs
             )
             spread = jnp.sqrt(jnp.mean(jnp.square(weight @ centred), axis=1, keepdims=True))
             weight = weight / jnp.where(spread > 0, spread, 1) * (0.5 if level == 1 else 0.25)

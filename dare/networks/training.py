@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, ArrayLike, Float
 
 from dare.networks import fused, steps
 from dare.networks.padded import batches_of, loss_over
@@ -41,7 +41,7 @@ class Stepper(eqx.Module):
 
     adam: fused.Adam = eqx.field(static=True)
     optimizer: Any = eqx.field(static=True, default=None)
-    rates: Float[Array, " steps"] | None = None
+    rates: Float[ArrayLike, " steps"] | None = None
     horizon: int = eqx.field(static=True, default=0)
     interpret: bool = eqx.field(static=True, default=False)
     batch_size: int = eqx.field(static=True, default=128)

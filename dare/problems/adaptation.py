@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from dare import checks
+from dare import checks, devices
 from dare.problems.base import (
     BLOCK,
     TEST_POINTS,
@@ -73,10 +73,10 @@ class AdaptationDraw(Draw):
 
     def score(self, model: Any) -> dict[str, float]:
         """`risk` is R_T. A model that knows its class F_n adds the terms of the bounds."""
-        risks = {"risk": squared_error(model, *self.target_test)}
+        risks = {"risk": squared_error(model(self.target_test.x), self.target_test.y)}
         if not hasattr(model, "bound_terms"):
             return risks
-        risks["source_risk"] = squared_error(model, *self.source_test)
+        risks["source_risk"] = squared_error(model(self.source_test.x), self.source_test.y)
         if not np.isfinite(list(risks.values())).all():
             return risks
         return risks | model.bound_terms(self.source_test, self.target_test, *risks.values())
@@ -97,6 +97,7 @@ class Scenario(Problem):
     def truth(self, key: PRNGKeyArray) -> World:
         """The world of one replicate."""
 
+    @devices.on_host()
     def draw(self, keys: Keys, n: int) -> AdaptationDraw:
         world = self.truth(keys("target"))
 

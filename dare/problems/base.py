@@ -67,9 +67,9 @@ def in_blocks(draw: Callable[[PRNGKeyArray], Any], key: PRNGKeyArray, n: int) ->
     return jax.tree.map(join, *(draw(_fold(key, block)) for block in range(-(-n // BLOCK))))
 
 
-def squared_error(model: Callable[[Any], Any], x: np.ndarray, truth: np.ndarray) -> float:
-    """The mean of (model(x) − truth)², in float64."""
-    predictions = np.asarray(model(x), np.float64)
+def squared_error(predictions: Any, truth: np.ndarray) -> float:
+    """The mean of (predictions − truth)², in float64."""
+    predictions = np.asarray(predictions, np.float64)
     if predictions.shape not in (truth.shape, (*truth.shape, 1)):
         raise ValueError(f"predict returned shape {predictions.shape}, not {truth.shape}")
     with np.errstate(over="ignore", invalid="ignore"):

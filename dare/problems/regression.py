@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from dare import checks
+from dare import checks, devices
 from dare.checks import InputError
 from dare.problems.base import (
     TEST_POINTS,
@@ -53,7 +53,11 @@ class RegressionDraw(Draw):
         return Data(self.samples.x[:n], self.samples.y[:n])
 
     def score(self, model: Any) -> dict[str, float]:
-        return {"risk": squared_error(model, *self.test)}
+        return self.score_predictions(model(self.test.x))
+
+    def score_predictions(self, predictions: Any) -> dict[str, float]:
+        """`score`, from a model's values at the test points."""
+        return {"risk": squared_error(predictions, self.test.y)}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -104,6 +108,7 @@ class RegressionProblem(Problem):
         """The true function at sample size n, for problems that are not `nested`."""
         return self.target(key)
 
+    @devices.on_host()
     def draw(self, keys: Keys, n: int) -> RegressionDraw:
         owner = keys if self.fixed_target is None else Keys(self.fixed_target, 0)
         target = self.target_at(owner("target"), n)

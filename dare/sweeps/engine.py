@@ -89,7 +89,7 @@ def run(
         store.update_settings(folder, lambda stored: merge(stored, experiment, folder)[0])
     experiment, missing = outstanding(experiment, folder, shard)
     tasks = experiment.tasks(missing, devices.cores() if client is None else len(missing))
-    costs = {task.cells[0]: task.cost for task in tasks}
+    costs = {min(task.cells): task.cost for task in tasks}
     rows: list[Row] = []
     done = run_locally(tasks) if client is None else run_on_cluster(tasks, client)
     stopped = False
@@ -103,7 +103,7 @@ def run(
                 for row in finished:
                     row |= benchmarks(experiment.problems[row["problem"]], row["n"])
                 record(finished)
-                advance(len(finished), costs[_cell(finished[0])])
+                advance(len(finished), costs[min(map(_cell, finished))])
     except KeyboardInterrupt:
         stopped = True
     machines, rows = ([machine(client)], rows) if folder is None else publish(folder)

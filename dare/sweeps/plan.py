@@ -2,9 +2,10 @@
 
 import collections
 import dataclasses
+import functools
 import itertools
-from collections.abc import Collection, Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -12,9 +13,9 @@ from dare import checks, devices
 from dare.adaptation.foreign import Skada
 from dare.catalogue import estimator_class
 from dare.checks import InputError
-from dare.estimators.base import Estimator, JaxEstimator
+from dare.estimators.base import Estimator, JaxEstimator, Shape
 from dare.estimators.foreign import as_estimator
-from dare.problems.base import Keys, Problem
+from dare.problems.base import Hints, Keys, Problem
 
 SIZES = tuple(2**k for k in range(8, 15))
 REPLICATES = 16
@@ -22,6 +23,8 @@ ESTIMATORS = "mlp", "sieve"
 METHODS = "discrepancy", "oracle", "source-only"
 MAX_MEMORY = 2**34
 """The most bytes that one fit may need."""
+LARGEST_BATCH = 256
+"""This many networks fill a large GPU. More would only make short fits wait for long ones."""
 
 
 class Cell(NamedTuple):
@@ -34,27 +37,40 @@ class Cell(NamedTuple):
 
 
 class Task(NamedTuple):
-    """Fits that run together: one estimator on one problem."""
+    """Fits of one estimator that run together.
 
-    problem: Problem
+    A batch runs its last fit `repeats` more times, to share the compilation of a larger batch.
+    """
+
+    problems: dict[str, Problem]
     estimator: Estimator
     seed: int
     cells: list[Cell]
+    repeats: int = 0
 
     @property
     def cost(self) -> float:
-        dim, hints = self.problem.inputs, self.problem.hints
-        return sum(self.estimator.cost(cell.n, dim, hints) for cell in self.cells)
+        return sum(self._for_each_fit(self.estimator.cost))
 
     @property
     def batched(self) -> bool:
         """Whether the fits run all at once."""
-        return devices.batching() and isinstance(self.estimator, JaxEstimator)
+        return _batched(self.estimator)
 
     @property
     def memory(self) -> float:
-        largest = self.estimator.memory(self.cells[-1].n, self.problem.inputs, self.problem.hints)
+        largest = max(self._for_each_fit(self.estimator.memory))
         return largest * (len(self.cells) if self.batched else 1)
+
+    def _for_each_fit(self, guess: Callable[[int, int, Hints], float]) -> Iterator[float]:
+        counts = collections.Counter((cell.problem, cell.n) for cell in self.cells)
+        for (name, n), count in counts.items():
+            problem = self.problems[name]
+            yield from [guess(n, problem.inputs, problem.hints)] * count
+
+
+def _batched(estimator: Estimator) -> bool:
+    return devices.batching() and isinstance(estimator, JaxEstimator)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -129,31 +145,52 @@ class Experiment:
     def tasks(self, cells: Collection[Cell], workers: int) -> list[Task]:
         """Groups `cells`. The sizes of a replicate share one draw, if that leaves no worker idle."""
         plenty = len({cell._replace(n=0) for cell in cells}) >= 8 * workers
-        groups = collections.defaultdict(list)
+        groups, to_batch = collections.defaultdict(list), collections.defaultdict(list)
         for cell in cells:
             problem, estimator = self.problems[cell.problem], self.estimators[cell.estimator]
-            if devices.batching() and isinstance(estimator, JaxEstimator):
-                shared: Any = estimator.capacity(cell.n)
+            if _batched(estimator):
+                to_batch[cell.estimator].append(cell)
             else:
                 together = problem.nested and (plenty or estimator.shares_sizes)
-                shared = cell.replicate if together else cell
-            groups[cell.problem, cell.estimator, shared].append(cell)
-        tasks = []
-        for (problem_name, estimator_name, _), group in groups.items():
-            problem, estimator = self.problems[problem_name], self.estimators[estimator_name]
-            size = len(group)
-            if devices.batching() and isinstance(estimator, JaxEstimator):
-                need = estimator.memory(group[-1].n, problem.inputs, problem.hints)
-                size = devices.chunk_size(need, len(group))
-            for start in range(0, len(group), size):
-                tasks.append(Task(problem, estimator, self.seed, group[start : start + size]))
+                groups[cell._replace(n=0) if together else cell].append(cell)
+        tasks = [self._task(group) for group in groups.values()]
         tasks.sort(key=lambda task: (task.cells[0].replicate, -task.cost))
+        batches = [task for group in to_batch.values() for task in self._batches(group)]
         # While the first compiled task compiles, the other workers run what needs no compiler.
         # Some of that is kept for the end, when they would wait for the last compiled task.
         compiled = [task for task in tasks if isinstance(task.estimator, JaxEstimator)]
         others = [task for task in tasks if not isinstance(task.estimator, JaxEstimator)]
         early = len(others) - len(others) // 4
-        return compiled[:1] + others[:early] + compiled[1:] + others[early:]
+        return batches + compiled[:1] + others[:early] + compiled[1:] + others[early:]
+
+    def _task(self, cells: list[Cell], repeats: int = 0) -> Task:
+        problems = {cell.problem: self.problems[cell.problem] for cell in cells}
+        return Task(problems, self.estimators[cells[0].estimator], self.seed, cells, repeats)
+
+    def _batches(self, cells: list[Cell]) -> list[Task]:
+        """Deals one estimator's cells into batches of one shape, and of like cost.
+
+        A batch lasts as long as its longest fit. The first of every shape comes first, so that
+        all the compilations start at once.
+        """
+        estimator = cast(JaxEstimator, self.estimators[cells[0].estimator])
+
+        @functools.cache
+        def about(name: str, n: int) -> tuple[Shape, float]:
+            setting = n, self.problems[name].inputs, self.problems[name].hints
+            return estimator.shape(*setting), estimator.cost(*setting)
+
+        by_shape = collections.defaultdict(list)
+        for cell in sorted(cells, key=lambda cell: -about(cell.problem, cell.n)[1]):
+            by_shape[about(cell.problem, cell.n)[0]].append(cell)
+        batches = []
+        for group in by_shape.values():
+            need = self._task(group).memory / len(group)
+            size = devices.chunk_size(need, len(group), most=LARGEST_BATCH)
+            for turn, start in enumerate(range(0, len(group), size)):
+                chunk = group[start : start + size]
+                batches.append((turn, self._task(chunk, repeats=size - len(chunk))))
+        return [task for _, task in sorted(batches, key=lambda pair: pair[0])]
 
     def memory(self) -> float:
         """A rough guess of the bytes that the largest fit needs."""

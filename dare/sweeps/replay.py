@@ -48,7 +48,7 @@ def replay(problem: Any, estimator: Any, *, n: int, replicate: int = 0, seed: in
         data = draw.observe(n, estimator)
         fit = estimator.fit(keys("fit"), data, problem.hints)
         history = pd.DataFrame(fit.history).dropna(how="any")
-        return Replay(data, fit.model, history, row_of(cell, draw, fit), draw)
+        return Replay(data, fit.model, history, row_of(cell, draw.score(fit.model), fit), draw)
 
 
 def rebuild(description: Mapping[str, Any], settings: Mapping[str, Any]) -> Any:

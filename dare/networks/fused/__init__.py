@@ -2,7 +2,7 @@
 
 from dare.networks.fused.adam import Adam, Moments
 from dare.networks.fused.batching import advance
-from dare.networks.fused.layout import Packed, pack, unsupported
+from dare.networks.fused.layout import Packed, pack, padded_width, unsupported
 from dare.networks.fused.probe import recognise
 from dare.networks.fused.selftest import unavailable
 
@@ -12,6 +12,7 @@ __all__ = [
     "Packed",
     "advance",
     "pack",
+    "padded_width",
     "recognise",
     "unavailable",
     "unsupported",

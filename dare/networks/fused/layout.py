@@ -47,6 +47,11 @@ def unsupported(dim: int, widths: tuple[int, ...], batch_size: int) -> str | Non
     return None
 
 
+def padded_width(width: int) -> int:
+    """The width at which the kernel trains a layer of up to 128 units."""
+    return next(size for size in (TILE // 2, TILE, 2 * TILE) if size >= width)
+
+
 def _groups(count: int) -> int:
     return -(-count // GROUP)
 
@@ -68,7 +73,7 @@ class Layout(NamedTuple):
     @property
     def width(self) -> int:
         """The width after padding."""
-        return next(size for size in (TILE // 2, TILE, 2 * TILE) if size >= max(self.widths))
+        return padded_width(max(self.widths))
 
     @property
     def padded(self) -> "Layout":

@@ -13,6 +13,7 @@ import numpy as np
 import optax
 from jaxtyping import Float
 
+from dare import devices
 from dare.networks.fused.adam import Adam
 from dare.networks.passes import Network
 
@@ -44,7 +45,7 @@ def recognise(
     with (
         contextlib.suppress(Exception),
         jax.enable_x64(True),
-        jax.default_device(_host()),
+        devices.on_host(),
         np.errstate(all="ignore"),
     ):
         if found := _identify(optimizer, network, max(steps, SHORT_RUN)):
@@ -145,13 +146,6 @@ def _updates(
         state, update = compiled(network, state, unravel(gradient))
         updates.append(ravel(update, len(weights)))
     return np.stack(updates)
-
-
-def _host() -> Any:
-    """The CPU, which suits a long run of tiny steps, unless JAX was told to leave it out."""
-    with contextlib.suppress(RuntimeError):
-        return jax.local_devices(backend="cpu")[0]
-    return None
 
 
 def _agrees(

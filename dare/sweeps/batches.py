@@ -1,0 +1,79 @@
+"""Runs many fits of a compiled estimator at once, as an accelerator needs."""
+
+import collections
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import PRNGKeyArray
+
+from dare.estimators.base import Fit, JaxEstimator, Program, Shape, run_many, stack, stack_padded
+from dare.problems.base import Data, Hints
+
+
+class Job(NamedTuple):
+    """What one fit is given, and the points at which it is evaluated afterwards."""
+
+    key: PRNGKeyArray
+    data: Data
+    hints: Hints
+    points: np.ndarray
+
+
+class Outcome(NamedTuple):
+    """A fit's values at its points, with the diagnostics and the faults of its `Fit`."""
+
+    predictions: np.ndarray
+    diagnostics: dict[str, Any]
+    faults: dict[tuple[str, str], Any]
+
+
+def run_batch(estimator: JaxEstimator, jobs: Sequence[Job]) -> list[Outcome]:
+    """The outcome of each job. Those whose programs compile alike run in one call."""
+
+    @functools.cache
+    def prepare(n: int, dim: int, hints: Hints) -> tuple[Program, Any]:
+        program = estimator.padded_program(n, dim, hints)
+        leaves, structure = jax.tree.flatten(program)
+        forms = tuple(leaf.shape if eqx.is_array(leaf) else leaf for leaf in leaves)
+        return program, (estimator.shape(n, dim, hints), structure, forms)
+
+    alike = collections.defaultdict(list)
+    for index, job in enumerate(jobs):
+        program, signature = prepare(*job.data.x.shape, job.hints)
+        alike[signature].append((index, program, job))
+    outcomes: dict[int, Outcome] = {}
+    for (shape, *_), members in alike.items():
+        indices, programs, group = zip(*members, strict=True)
+        outcomes.update(zip(indices, _run_alike(shape, programs, group), strict=True))
+    return [outcomes[index] for index in range(len(jobs))]
+
+
+def _run_alike(shape: Shape, programs: Sequence[Program], jobs: Sequence[Job]) -> list[Outcome]:
+    keys = np.stack([jax.random.key_data(job.key) for job in jobs])
+    x = stack_padded([job.data.x for job in jobs], shape.rows, shape.inputs)
+    y = stack_padded([job.data.y for job in jobs], shape.rows)
+    fits: Fit = run_many(stack(programs), jax.random.wrap_key_data(jnp.asarray(keys)), Data(x, y))
+    points = stack_padded([job.points for job in jobs], len(jobs[0].points), shape.inputs)
+    predictions, *details = jax.device_get(
+        (_predict_in_turn(fits.model, points), fits.diagnostics, fits.faults)
+    )
+
+    def entries(stacked: dict[Any, Any], row: int) -> dict[Any, Any]:
+        return {name: a[row] if eqx.is_array(a) else a for name, a in stacked.items()}
+
+    return [
+        Outcome(predictions[row], *(entries(stacked, row) for stacked in details))
+        for row in range(len(jobs))
+    ]
+
+
+@eqx.filter_jit
+def _predict_in_turn(models: Any, points: Any) -> Any:
+    """One model at a time, because a user's model may need much memory for so many points."""
+    arrays, rest = eqx.partition(models, eqx.is_array)
+    return jax.lax.map(lambda each: eqx.combine(each[0], rest)(each[1]), (arrays, points))
