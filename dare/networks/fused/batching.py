@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from dare.networks.fused.adam import Adam, Moments
 from dare.networks.fused.layout import Layout, Packed, pack, unsupported
@@ -28,7 +28,7 @@ class Jobs(NamedTuple):
 
 def advance(
     adam: Adam,
-    rates: Float[Array, " steps"],
+    rates: Float[ArrayLike, " steps"],
     network: Network,
     moments: Moments,
     batches: Batches | Packed,
