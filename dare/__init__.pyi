@@ -4,6 +4,7 @@ from . import adaptation as adaptation
 from . import networks as networks
 from .adaptation.closed_form import discrepancy as discrepancy
 from .checks import InputError as InputError
+from .checks import Stopped as Stopped
 from .estimators.classical import KernelRidge as KernelRidge
 from .estimators.classical import LocalPolynomial as LocalPolynomial
 from .estimators.classical import Neighbours as Neighbours

@@ -22,6 +22,14 @@ class InputError(ValueError):
     """Something that the user gave is wrong, and the message says what to change."""
 
 
+class Stopped(RuntimeError):
+    """A fault of the machine or the cluster. `result` holds the fits that had finished, if any."""
+
+    def __init__(self, message: str, result: Any = None) -> None:
+        super().__init__(message)
+        self.result = result
+
+
 def whole(name: str, value: Any, low: int, high: float = math.inf) -> None:
     """Refuses anything but an integer from `low` to `high`."""
     if isinstance(value, bool) or not isinstance(value, Integral):

@@ -21,6 +21,12 @@ from threadpoolctl import threadpool_limits
 T = TypeVar("T")
 U = TypeVar("U")
 WIDEST_ON_ONE_CORE = 256
+NUMERICS: tuple[Any, ...] = (
+    jax.enable_x64,
+    jax.default_matmul_precision,
+    jax.default_prng_impl,
+    jax.threefry_partitionable,
+)
 
 
 def batching() -> bool:
@@ -78,24 +84,38 @@ _all_but_one = threading.Semaphore(max(cores() - 1, 1))
 _this_thread = threading.local()
 
 
-def leaving_a_core(function: Callable[..., U]) -> Callable[..., U]:
-    """Guards a compiled function that may hold batched linear algebra.
+@contextlib.contextmanager
+def leaving_a_core() -> Iterator[None]:
+    """Surrounds users' code, which may hold batched linear algebra.
 
     Before JAX 0.11.2 that waits for a free thread of XLA's, and hangs if every core is waiting.
     """
-    if batching() or jax.__version_info__ >= (0, 11, 2):
-        return function
+    nested = _in_users_code()
+    with nullcontext() if nested or jax.__version_info__ >= (0, 11, 2) else _all_but_one:
+        _this_thread.in_users_code = True
+        try:
+            yield
+        finally:
+            _this_thread.in_users_code = nested
 
-    def guarded(*arguments: Any) -> U:
-        nested = getattr(_this_thread, "guarded", False)
-        with nullcontext() if nested else _all_but_one:
-            _this_thread.guarded = True
-            try:
-                return jax.block_until_ready(function(*arguments))
-            finally:
-                _this_thread.guarded = nested
 
-    return guarded
+def _in_users_code() -> bool:
+    return getattr(_this_thread, "in_users_code", False)
+
+
+def numerics() -> dict[str, Any]:
+    """The settings of JAX that change results, as this thread has them."""
+    values = {setting.name: setting.value for setting in NUMERICS}
+    return values | {"jax_random_seed_offset": jax.config.jax_random_seed_offset}  # type: ignore[attr-defined]
+
+
+@contextlib.contextmanager
+def using(values: dict[str, Any]) -> Iterator[None]:
+    """Gives this thread another's `numerics`. The seed's offset is global, and is left alone."""
+    with contextlib.ExitStack() as stack:
+        for setting in NUMERICS:
+            stack.enter_context(setting(values[setting.name]))
+        yield
 
 
 def describe() -> str:
@@ -137,26 +157,29 @@ def chunk_size(bytes_each: float, fits: int, most: int | None = None) -> int:
     return -(-fits // (lanes() * -(-fits // (most * lanes()))))
 
 
-def as_completed(work: Callable[[T], U], items: Iterable[T], threads: int) -> Iterator[U]:
+def as_completed(
+    work: Callable[[T], U], items: Iterable[T], threads: int, stop: threading.Event | None = None
+) -> Iterator[U]:
     """`work` on every item, as each ends. Threads take the local devices in turn.
 
     Nothing waits in a queue, so memory stays flat and an interrupt waits only for running work.
+    `stop` is set before that wait, so that the work can end early.
     """
+    if _in_users_code():
+        # A user's estimator is calling dare. Other threads would wait for it for ever.
+        yield from map(work, items)
+        return
     local = jax.local_devices()
     places: queue.SimpleQueue[jax.Device] = queue.SimpleQueue()
     for device in itertools.islice(itertools.cycle(local), threads):
         places.put(device)
     # JAX's context managers hold in one thread only, so the caller's are set again in each.
-    x64, precision = jax.enable_x64.value, jax.default_matmul_precision.value
+    settings = numerics()
 
     def placed(item: T) -> U:
         device = places.get()
         try:
-            with (
-                jax.default_device(device),
-                jax.enable_x64(x64),
-                jax.default_matmul_precision(precision),
-            ):
+            with jax.default_device(device), using(settings):
                 return work(item)
         finally:
             places.put(device)
@@ -164,8 +187,14 @@ def as_completed(work: Callable[[T], U], items: Iterable[T], threads: int) -> It
     # One BLAS thread per fit is faster than sharing, and rounds alike on any number of cores.
     with threadpool_limits(1), ThreadPoolExecutor(threads) as pool:
         waiting = iter(items)
-        running = {pool.submit(placed, item) for item in itertools.islice(waiting, threads)}
-        while running:
-            done, running = wait(running, return_when=FIRST_COMPLETED)
-            running |= {pool.submit(placed, item) for item in itertools.islice(waiting, len(done))}
-            yield from (future.result() for future in done)
+        try:
+            running = {pool.submit(placed, item) for item in itertools.islice(waiting, threads)}
+            while running:
+                done, running = wait(running, return_when=FIRST_COMPLETED)
+                for future in done:
+                    yield future.result()
+                    running |= {pool.submit(placed, item) for item in itertools.islice(waiting, 1)}
+        except BaseException:
+            if stop is not None:
+                stop.set()
+            raise

@@ -1,7 +1,6 @@
 import dataclasses
-import subprocess
-import sys
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,9 +13,10 @@ from sklearn.ensemble import ExtraTreesRegressor
 
 import dare
 from dare import devices
+from dare.catalogue import ESTIMATORS
 from dare.estimators import sieve
-from dare.estimators.base import run
 from dare.estimators.kinks import Kinks
+from dare.estimators.local import LocalModel
 from dare.networks import forward, gradients
 from dare.networks.initialisation import spread_network
 from dare.problems.base import Data, Hints, Keys
@@ -75,7 +75,8 @@ def test_the_mlp_never_reads_its_padding():
     net, data = dare.MLP(), dare.Holder().draw(Keys(0, 0), 600).samples
     first = Data(data.x[:300], data.y[:300].astype("f"))
     noisy = jax.tree.map(lambda a: np.concatenate([a[:300], 9 + a[300:]]), net.pad(first))
-    fits = net.fit(KEY, first, Hints(1, 2)), run(net.program(300, 2, Hints(1, 2)), KEY, noisy)
+    run = eqx.filter_jit(net.program(300, 2, Hints(1, 2)))
+    fits = run(KEY, net.pad(first)), run(KEY, noisy)
     np.testing.assert_array_equal(*(fit.model(data.x) for fit in fits))
 
 
@@ -203,10 +204,42 @@ def test_a_global_polynomial_has_risk_of_about_its_terms_over_n():
 def test_kernel_ridge_has_its_closed_form():
     x, y = dare.Holder(1, 1).draw(Keys(0, 0), 200).samples
     model = dare.KernelRidge(order=0.5, penalty=0.01).fit(KEY, Data(x, y), Hints(1, 1)).model
-    kernel = np.exp(-2 * np.abs(x.astype(float) - x.T))
-    np.testing.assert_allclose(
-        model(x), kernel @ np.linalg.solve(kernel + 2 * np.eye(200), y), atol=1e-8
-    )
+    x, y = x.astype(float), y.astype(float)
+    kernel = np.exp(-2 * np.abs(x - x.T) / np.ptp(x))
+    wanted = y.mean() + kernel @ np.linalg.solve(kernel + 2 * np.eye(200), y - y.mean())
+    np.testing.assert_allclose(model(x), wanted, atol=1e-8)
+
+
+def test_the_left_out_loss_is_that_of_refitting_without_each_sample():
+    x, y = dare.Holder(1, 2).draw(Keys(0, 0), 300).samples
+
+    def model(rows):
+        return LocalModel.of(x[rows], y[rows], 1, 0.5, np.ones(2))
+
+    rows = np.arange(300)
+    errors = [model(rows != i)(x[i : i + 1])[0] - y[i] for i in rows]
+    assert model(rows).left_out_loss() == pytest.approx(np.mean(np.square(errors)))
+
+
+@pytest.mark.parametrize("name", ["mlp", "sieve", "knn", "kernel-ridge", "local-polynomial"])
+def test_the_units_of_x_and_the_level_of_y_change_no_fit(name):
+    x = np.random.default_rng(1).random((1, 300, 2))
+    y = wave(x) + 0.01 * np.random.default_rng(2).normal(size=(1, 300))
+    estimator = ESTIMATORS[name]()
+    plain = dare.fit_many(estimator, KEY, x, y)(x)
+    moved = dare.fit_many(estimator, KEY, 1000 * x - 70, y + 1e7)(1000 * x - 70) - 1e7
+    # Training amplifies rounding, so a network is only about as good as before.
+    np.testing.assert_allclose(moved, plain, atol=0.05 if name == "mlp" else 1e-4)
+
+
+@pytest.mark.parametrize(
+    "name", ["mlp", "sieve", "sparse", "knn", "kernel-ridge", "local-polynomial"]
+)
+def test_a_fitted_model_refuses_points_of_another_dimension(name):
+    model = dare.replay(dare.Holder(1, 2), name, n=200).model
+    for shape in (5, 1), (5, 3), (2,):
+        with pytest.raises(dare.InputError, match=r"fitted to \[k, 2\]"):
+            model(np.zeros(shape))
 
 
 def test_the_sparse_network_keeps_its_constraints_and_learns():
@@ -240,23 +273,10 @@ def test_a_jax_pair_gets_exactly_its_samples():
     [
         ({"width": 10**6}, "past the limit"),
         ({"validation": 1}, "validation"),
+        ({"width": (8, 8), "depth": 5}, "width lists 2 layers"),
         ({"optimizer": "adam"}, "optax"),
     ],
 )
 def test_bad_networks_are_refused(settings, message):
     with pytest.raises(dare.InputError, match=message):
         dare.MLP(**settings)
-
-
-def test_batched_linear_algebra_on_every_core_does_not_hang():
-    code = """
-import dare, jax, jax.numpy as jnp
-
-def level(x):
-    waves = jnp.sin(x[None, :256] * jnp.arange(1280.0).reshape(32, 1, 40))
-    return jnp.linalg.eigvalsh(waves.mT @ waves).mean()
-
-pair = dare.JaxPair(lambda key, x, y: level(x), lambda c, x: c + level(x) * x[:, 0])
-assert set(dare.sweep(dare.Holder(1, 1), pair, [256], 24).table["status"]) == {"ok"}
-"""
-    assert subprocess.run([sys.executable, "-c", code], timeout=120).returncode == 0

@@ -89,7 +89,7 @@ def test_a_failed_fit_withholds_the_verdict():
 def test_a_floor_bends_the_curve_and_is_measured():
     rows = table(simulated(np.random.default_rng(4), 3 * SIZES**-0.7 + 0.01, 64, spread=0.03))
     rate = dare.fit_rate(rows, -0.7)
-    assert (rate.bends, rate.cause, rate.shapes.preferred) == (True, "a floor", "floor")
+    assert (rate.bends, rate.cause, rate.shapes.preferred) == (True, "unknown", "floor")
     assert (rate.shapes.floor, rate.shapes.floor_exponent) == pytest.approx((0.01, -0.7), rel=0.05)
     assert dare.fit_rate(rows, window=(256, 1024)).sizes == [256, 512, 1024]
 

@@ -1,20 +1,20 @@
 import errno
 import json
+import os
 import shutil
 import signal
+import threading
 import time
 from pathlib import Path
 
 import distributed
+import jax
 import numpy as np
-import optax
 import pandas as pd
 import pytest
-from sklearn.svm import SVR
 
 import dare
 from dare.sweeps import engine, execute, store
-from dare.sweeps.identity import describe
 
 PROBLEM = dare.Holder(1, 1)
 LINE = (
@@ -38,10 +38,14 @@ def sweep(out=None, problem=PROBLEM, estimator="sieve", sizes=(64, 128), replica
 
 @pytest.fixture
 def computed(monkeypatch):
-    cells, run_task = [], execute.run_task
-    monkeypatch.setattr(
-        execute, "run_task", lambda task: cells.extend(task.cells) or run_task(task)
-    )
+    """The cells that were fitted for the table, and not merely to check a stored row."""
+    cells, run_locally = [], engine.run_locally
+
+    def counting(tasks, keep):
+        cells.extend(cell for task in tasks for cell in task.cells)
+        return run_locally(tasks, keep)
+
+    monkeypatch.setattr(engine, "run_locally", counting)
     return cells
 
 
@@ -90,57 +94,9 @@ def test_another_experiment_is_refused_with_the_difference(tmp_path, changes, me
     assert before == {path: path.read_bytes() for path in tmp_path.rglob("*.*")}
 
 
-def defined(source):
-    namespace = {"np": np, "__name__": "notebook"}
-    exec(source, namespace)
-    return namespace["it"]
-
-
-@pytest.mark.parametrize(
-    "source",
-    [
-        "it = lambda x: {} * x",
-        "K = {}\nit = lambda x: K * x",
-        "A = np.full(3, {})\ndef g(x): return A\nit = lambda x: g(x)",
-        "it = (lambda k: lambda x: k * x)({})",
-        "import jax\nit = jax.jit(lambda x, k={}: k * x)",
-        "class M:\n  def fit(self, x, y): return {}\nit = M()",
-        "class M:\n  k = {}\nit = M()",
-        "class M:\n  @staticmethod\n  def f(): return {}\nit = M()",
-        "class M: pass\nit = M()\nit.k = {}",
-    ],
-)
-def test_an_edit_changes_the_description_and_nothing_else_does(source):
-    one, again, two = (json.dumps(describe(defined(source.format(k)))) for k in (1, 1, 2))
-    assert one == again != two
-
-
-@pytest.mark.parametrize(
-    "source",
-    [
-        "LOG = []\ndef it(): LOG.append(1)",
-        "N = 0\ndef it():\n  global N\n  N += 1",
-        "C = {'n': 0}\ndef it(): C['n'] += 1",
-        "C = {}\ndef it(): C['k'] = 1",
-        "class M:\n  n = 0\n  def __call__(self): M.n += 1\nit = M()",
-        "class M:\n  log = []\n  def __call__(self): type(self).log.append(1)\nit = M()",
-    ],
-)
-def test_a_counter_or_a_cache_is_not_an_edit(source):
-    function = defined(source)
-    before = describe(function)
-    function()
-    assert describe(function) == before
-
-
-def test_library_objects_are_described_by_their_settings():
-    assert describe(optax.adam(1e-3)) == describe(optax.adam(1e-3)) != describe(optax.adam(2e-3))
-    assert describe(SVR(C=1)) == describe(SVR(C=1).fit([[0], [1]], [0, 1])) != describe(SVR(C=2))
-
-
 def test_an_edited_function_is_refused(tmp_path):
     sweep(tmp_path, dare.Regression(lambda x: x[:, 0]))
-    with pytest.raises(dare.InputError, match="its code, or a value that it reads, has changed"):
+    with pytest.raises(dare.InputError, match="the data of replicate 0 differ"):
         sweep(tmp_path, dare.Regression(lambda x: 2 * x[:, 0]))
     with pytest.raises(dare.InputError, match="does not store your own functions"):
         dare.load(tmp_path).replay(n=64)
@@ -171,8 +127,8 @@ def test_a_full_disk_and_a_torn_line_leave_a_readable_run(tmp_path, monkeypatch)
 
 @pytest.mark.parametrize("notebook", [False, True])
 def test_an_interrupt_keeps_the_finished_fits(monkeypatch, notebook):
-    def two_tasks(tasks):
-        yield from map(execute.run_task, tasks[:2])
+    def two_tasks(tasks, keep):
+        yield from execute.run_locally(tasks[:2], keep)
         raise KeyboardInterrupt
 
     monkeypatch.setattr(engine, "run_locally", two_tasks)
@@ -187,6 +143,7 @@ def test_an_interrupt_keeps_the_finished_fits(monkeypatch, notebook):
     assert "Unfinished: 2 fits" in str(result)
 
 
+@pytest.mark.slow
 def test_stopped_killed_and_raced_runs_end_with_the_same_risks(command, tmp_path, whole):
     for stop, rows, code in (signal.SIGKILL, 20, -signal.SIGKILL), (signal.SIGTERM, 100, 130):
         with command(*LINE, wait=False) as process:
@@ -206,6 +163,7 @@ def test_shards_add_up_to_the_run(tmp_path, computed):
     assert dare.load(tmp_path).table.equals(sweep(replicates=5).table)
 
 
+@pytest.mark.slow
 def test_a_cluster_that_loses_a_worker_loses_no_row(tmp_path, whole):
     from concurrent.futures import ThreadPoolExecutor
     from os import getpid, kill
@@ -247,3 +205,124 @@ def test_a_run_of_format_1_opens_whole(tmp_path):
 def test_a_loaded_run_replays(tmp_path):
     risk = sweep(tmp_path).table["risk"].iloc[-1]
     assert dare.load(tmp_path).replay(n=128, replicate=2).row["risk"] == risk
+
+
+class Flaky:
+    """Raises `fault` at n = 128 while there is one. The environment is outside every hash."""
+
+    def fit(self, x, y):
+        if len(x) == 128 and (fault := os.environ.get("FAULT")):
+            raise {
+                "device": jax.errors.JaxRuntimeError("INTERNAL: CUDA_ERROR_ILLEGAL_ADDRESS"),
+                "memory": MemoryError(),
+                "estimator": ValueError("no licence"),
+            }[fault]
+
+    def predict(self, x):
+        return np.zeros(len(x))
+
+
+@pytest.mark.parametrize("fault", ["device", "memory"])
+def test_a_fault_of_the_machine_stops_the_run_and_is_not_stored(tmp_path, monkeypatch, fault):
+    monkeypatch.setenv("FAULT", fault)
+    with pytest.raises(dare.Stopped, match="the machine failed"):
+        sweep(tmp_path, estimator=Flaky())
+    assert set(dare.load(tmp_path).table["n"]) <= {64}
+    monkeypatch.delenv("FAULT")
+    assert list(sweep(tmp_path, estimator=Flaky()).table["status"]) == ["ok"] * 6
+
+
+def test_failed_fits_stay_until_they_are_retried(tmp_path, monkeypatch, computed):
+    monkeypatch.setenv("FAULT", "estimator")
+    sweep(tmp_path, estimator=Flaky())
+    monkeypatch.delenv("FAULT")
+    assert list(sweep(tmp_path, estimator=Flaky()).table["status"]) == ["ok"] * 3 + ["error"] * 3
+    computed.clear()
+    retried = sweep(tmp_path, estimator=Flaky(), retry_failed=True)
+    assert [cell.n for cell in computed] == [128] * 3
+    assert list(dare.load(tmp_path).table["status"]) == ["ok"] * 6
+    assert "3 were run again after failing" in retried.methods()
+
+
+def test_the_rows_of_a_folder_without_its_journal_survive(tmp_path):
+    first = sweep(tmp_path, estimator=dare.Sieve(name="=odd"), sizes=[64, 128, 256], replicates=8)
+    shutil.rmtree(tmp_path / "journal")
+    sweep(tmp_path, estimator=dare.Sieve(name="=odd"), sizes=[32, 64], replicates=2)
+    kept = dare.load(tmp_path).table.query("n > 32")
+    assert list(kept["risk"]) == list(first.table["risk"])
+    assert len(pd.read_csv(tmp_path / "risks.csv")) == 26
+
+
+def test_a_rewritten_table_without_a_journal_is_left_alone(tmp_path):
+    sweep(tmp_path)
+    shutil.rmtree(tmp_path / "journal")
+    (tmp_path / "risks.csv").write_text("n;risk\n64;0,1\n")
+    with pytest.raises(dare.InputError, match="lost its journal"):
+        sweep(tmp_path)
+    assert (tmp_path / "risks.csv").read_text() == "n;risk\n64;0,1\n"
+
+
+@pytest.mark.parametrize("line", [0, 1])
+def test_deleting_a_damaged_line_as_advised_lets_the_run_go_on(tmp_path, line):
+    first = sweep(tmp_path)
+    [journal] = tmp_path.glob("journal/*")
+    lines = journal.read_text().splitlines(keepends=True)
+    journal.write_text("".join([*lines[:line], "{oops\n", *lines[line + 1 :]]))
+    with pytest.raises(dare.InputError, match=f"line {line + 1} of .* is damaged"):
+        sweep(tmp_path)
+    journal.write_text("".join(lines[:line] + lines[line + 1 :]))
+    again = sweep(tmp_path)
+    assert list(again.table["risk"]) == list(first.table["risk"])
+    assert "We simulated" in again.methods()
+
+
+def test_every_fit_that_an_interrupt_waits_for_is_stored(tmp_path):
+    finished = []
+
+    class Slow:
+        def fit(self, x, y):
+            if not finished:
+                signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            time.sleep(0.3)
+
+        def predict(self, x):
+            finished.append(1)
+            return np.zeros(len(x))
+
+    with pytest.raises(dare.Interrupted):
+        sweep(tmp_path, estimator=Slow())
+    assert 0 < len(finished) == len(dare.load(tmp_path).table) < 6
+
+
+def as_from_an_older_release(folder, changed):
+    """Rewrites a run as if another dare had made it, whose `changed` estimator gave other risks."""
+    settings = json.loads((folder / "run.json").read_text())
+    del settings["hashes"]
+    (folder / "run.json").write_text(json.dumps(settings | {"dare": "0.0.1"}))
+    [journal] = folder.glob("journal/*")
+    machine, *tasks = map(json.loads, journal.read_text().splitlines())
+    for row in (row for task in tasks for row in task):
+        row["risk"] *= 1.01 if (row["estimator"], row["n"]) == (changed, 128) else 1
+    journal.write_text("".join(json.dumps(line) + "\n" for line in [machine, *tasks]))
+
+
+def test_an_upgrade_blocks_only_the_curves_that_it_changed(tmp_path):
+    sweep(tmp_path, estimator=["sieve", "knn"])
+    as_from_an_older_release(tmp_path, changed="knn")
+    with pytest.raises(dare.InputError, match="knn on holder.*n = 128"):
+        sweep(tmp_path, estimator=["sieve", "knn"], replicates=4)
+    assert list(sweep(tmp_path, replicates=4).table["risk"]) == list(
+        sweep(replicates=4).table["risk"]
+    )
+    with pytest.raises(dare.InputError, match="knn on holder"):
+        sweep(tmp_path, estimator="knn", replicates=4)
+
+
+@pytest.mark.parametrize(
+    ("setting", "value"),
+    [(jax.threefry_partitionable, False), (jax.default_prng_impl, "rbg"), (jax.enable_x64, True)],
+)
+def test_other_settings_of_jax_are_another_experiment(tmp_path, setting, value):
+    sweep(tmp_path)
+    with setting(value), pytest.raises(dare.InputError, match="stored .*, now"):
+        sweep(tmp_path)

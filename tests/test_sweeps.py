@@ -118,12 +118,14 @@ def test_divergence_is_not_hidden_by_an_early_checkpoint():
     assert "No slope" in str(result)
 
 
+@pytest.mark.slow
 def test_a_smooth_target_declared_rough_is_faster():
     problem = dare.Regression(lambda x: np.sin(4 * x[:, 0]), dim=2, beta=0.5)
     result = dare.sweep(problem, ["mlp", dare.Sieve(width=128)], [128, 512, 2048, 8192], 8)
     assert [rate.verdict for rate in result.summary().rates.values()] == ["faster", "faster"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("estimator", "cause"),
     [
@@ -180,7 +182,7 @@ def test_a_replay_is_the_fit_of_the_table():
         ({"estimator": 3}, "not an estimator"),
         ({"estimator": dare.KernelRidge(), "sizes": [2**15]}, "kernel ridge"),
         ({"estimator": dare.adaptation.Oracle()}, "is for adaptation"),
-        ({"problem": dare.Regression(lambda x: x)}, r"must return \(4096,\)"),
+        ({"problem": dare.Regression(lambda x: x, 2)}, r"must return \(4096,\)"),
         ({"problem": np.sin}, "dare.Regression"),
         ({"seed": -1}, "seed"),
     ],

@@ -11,7 +11,7 @@ import typer
 from typer import Argument, Option
 
 import dare
-from dare.checks import InputError
+from dare.checks import InputError, Stopped
 
 app = typer.Typer(
     help="Does this estimator reach the rate that the theory promises, and if not, why not?",
@@ -49,6 +49,9 @@ Shard = Annotated[
     str | None, Option(metavar="I/K", help="Run the I-th of K parts, from 1, into a shared --out.")
 ]
 Scheduler = Annotated[str | None, Option(help="The address of a Dask scheduler to run on.")]
+RetryFailed = Annotated[
+    bool, Option("--retry-failed", help="Run the fits in --out again whose status is not ok.")
+]
 Diagnose = Annotated[
     bool | None, Option(help="Run more fits to find what limits each curve. [default: if slower]")
 ]
@@ -106,6 +109,7 @@ def sweep(
     dry_run: DryRun = False,
     shard: Shard = None,
     scheduler: Scheduler = None,
+    retry_failed: RetryFailed = False,
     diagnose: Diagnose = None,
 ) -> None:
     """Measure regression rates against −2β/(2β+d)."""
@@ -146,6 +150,7 @@ def adapt(
     dry_run: DryRun = False,
     shard: Shard = None,
     scheduler: Scheduler = None,
+    retry_failed: RetryFailed = False,
 ) -> None:
     """Measure target risks under unsupervised domain adaptation."""
     _simulate("adaptation", locals())
@@ -205,7 +210,7 @@ def figures(
 
 
 def main() -> None:
-    """Bad input and a failing disk end with a message, not a traceback."""
+    """Bad input and a failing machine end with a message, not a traceback."""
     # Imports and tracing make many objects that are never garbage. Searching them costs a second.
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
@@ -213,5 +218,5 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app()
-    except (InputError, OSError) as error:
+    except (InputError, Stopped, OSError) as error:
         sys.exit(f"Error: {error}")

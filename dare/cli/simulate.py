@@ -17,14 +17,17 @@ import jax
 import typer
 
 from dare import devices
-from dare.checks import InputError
+from dare.checks import InputError, Stopped
 from dare.reading.spec import Spec
 from dare.report.tables import plain_table, terms_table
-from dare.sweeps import engine
+from dare.statuses import MEASURED
+from dare.sweeps import engine, resume
 from dare.sweeps.plan import Experiment
-from dare.sweeps.result import Result, load
+from dare.sweeps.result import Result
 
 MAX_COLUMNS = 4
+STOP_SIGNALS = signal.SIGINT, signal.SIGTERM
+"""Ctrl-C, and the signal with which a batch system ends a job."""
 
 
 def keep_compiled_code() -> None:
@@ -37,6 +40,14 @@ def keep_compiled_code() -> None:
             return
         jax.config.update("jax_compilation_cache_dir", str(home / "dare"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+def _interrupt(*_: object) -> None:
+    """The first signal waits for the running fits. A second ends the process, whatever it does."""
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_DFL)
+    os.write(2, b"\nWaiting for the running fits. A second interrupt abandons them.\n")
+    raise KeyboardInterrupt
 
 
 def simulate(setting: str, flags: dict[str, Any]) -> None:
@@ -52,18 +63,25 @@ def simulate(setting: str, flags: dict[str, Any]) -> None:
     numbers = given("n_min", "n_max", "replicates", "seed")
     spec.override(numbers, problem, names, flags["settings"] or [], flags.get("c_d") or [])
     experiment, out = spec.experiment(), flags["out"] or spec.out
+    out = out and out.expanduser()
     shard = _shard(flags["shard"], out)
     if flags["dry_run"]:
-        _dry_run(experiment, out, shard, flags["json"])
+        _dry_run(experiment, out, shard, flags["retry_failed"], flags["json"])
         return
     out = out or _new_folder("adapt" if setting == "adaptation" else "sweep")
-    # A batch system ends a job with SIGTERM.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for number in STOP_SIGNALS:
+        signal.signal(number, _interrupt)
     # Importing matplotlib takes a while, so it overlaps the fits.
     report = ThreadPoolExecutor(1).submit(importlib.import_module, "dare.sweeps.outputs")
     try:
         result = engine.run(
-            experiment, out=out, client=flags["scheduler"], shard=shard, progress=True
+            experiment,
+            out=out,
+            client=flags["scheduler"],
+            shard=shard,
+            progress=True,
+            retry_failed=flags["retry_failed"],
+            will_report=True,
         )
     except engine.Interrupted as stop:
         print(
@@ -71,7 +89,9 @@ def simulate(setting: str, flags: dict[str, Any]) -> None:
             file=sys.stderr,
         )
         raise typer.Exit(130) from None
-    files = report.result().write_report(load(out), out)
+    except Stopped as stop:
+        raise Stopped(f"{stop}. To resume, run the same command with --out {out}") from None
+    files = report.result().write_report(result, out)
     diagnose = False if flags["shard"] or flags["scheduler"] or setting == "adaptation" else None
     _print(result, flags["json"], diagnose if flags.get("diagnose") is None else flags["diagnose"])
     print(
@@ -80,7 +100,7 @@ def simulate(setting: str, flags: dict[str, Any]) -> None:
         sep="\n",
         file=sys.stderr if flags["json"] else sys.stdout,
     )
-    if len(result.table) and (result.table["status"] != "ok").all():
+    if len(result.table) and not result.table["status"].isin(MEASURED).any():
         raise InputError(f"every fit failed: {result.table['reason'].iloc[0]}")
 
 
@@ -102,10 +122,7 @@ def _print(result: Result, as_json: bool, diagnose: bool | None) -> None:
         return
     settings = result.settings
     if len(settings["problems"]) == 1:
-        print(
-            f"{next(iter(settings['problems']))}, "
-            f"{settings['replicates']} replicates, seed {settings['seed']}\n"
-        )
+        print(f"{next(iter(settings['problems']))}: {result.scope()}\n")
     if 0 < len(summary.rates) <= MAX_COLUMNS:
         multiples = any(rate.reference for rate in summary.rates.values())
         print(f"Mean risk{', its multiple of the reference,' * multiples} and (local slope)")
@@ -146,9 +163,11 @@ def _new_folder(stem: str) -> Path:
 
 
 def _dry_run(
-    experiment: Experiment, out: Path | None, shard: tuple[int, int], as_json: bool
+    experiment: Experiment, out: Path | None, shard: tuple[int, int], retry: bool, as_json: bool
 ) -> None:
-    experiment, missing = engine.outstanding(experiment, out, shard)
+    stored = resume.look_into(out, experiment)
+    experiment, standing = stored.experiment, stored.standing(retry_failed=retry)
+    missing = [cell for cell in experiment.cells(shard) if cell not in standing]
     threads = devices.threads(experiment.memory(), batched=False)
     seconds = round(5 + sum(task.cost for task in experiment.tasks(missing, threads)) / threads)
     gigabytes = round(0.7 + threads * experiment.memory() / 2**30, 1)

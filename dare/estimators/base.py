@@ -1,5 +1,6 @@
 """What the sweep engine needs from an estimator."""
 
+import contextlib
 import dataclasses
 import functools
 from abc import ABC, abstractmethod
@@ -11,7 +12,12 @@ import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
+from dare.checks import InputError
+from dare.precision import large_offset
 from dare.problems.base import Hints
+from dare.usercode.compilation import Compilations, forget_stale_traces
+from dare.usercode.isolation import isolated, recorded_warnings, seed_of
+from dare.usercode.survey import Survey, digest_of_files, is_built_in, survey
 
 
 class Fit(eqx.Module):
@@ -28,6 +34,41 @@ class Fit(eqx.Module):
     diagnostics: dict[str, Any] = eqx.field(default_factory=dict)
     faults: dict[tuple[str, str], Any] = eqx.field(default_factory=dict)
     history: dict[str, Any] = eqx.field(default_factory=dict)
+
+    def with_warnings(self, warnings: Sequence[str]) -> "Fit":
+        """A warning about convergence becomes a flaw. The first of the others is a diagnostic."""
+        unconverged = [text for text in warnings if "converge" in text.casefold()]
+        others = [text for text in warnings if text not in unconverged]
+        faults = self.faults | {("unconverged", text): True for text in unconverged[:1]}
+        diagnostics = self.diagnostics | dict(zip(["warning"], others, strict=False))
+        return Fit(self.model, diagnostics, faults, self.history)
+
+    def shifted(self, offset: float) -> "Fit":
+        """The fit to y + `offset`."""
+        return dataclasses.replace(self, model=Shifted(self.model, offset)) if offset else self
+
+
+@dataclasses.dataclass(frozen=True)
+class Shifted:
+    """x ↦ model(x) + offset, added in float64."""
+
+    model: Callable[[Any], Any]
+    offset: float
+
+    def __call__(self, x: Any) -> np.ndarray:
+        return np.asarray(self.model(x), np.float64) + self.offset
+
+
+def check_points(x: Any, dim: int) -> None:
+    """Refuses points that a fitted model would otherwise broadcast to its own dimension."""
+    if np.ndim(x) != 2 or np.shape(x)[1] != dim:
+        raise InputError(f"x has shape {np.shape(x)}, but the model was fitted to [k, {dim}]")
+
+
+def ranges_of(x: Any) -> np.ndarray:
+    """The range of each column, or 1 if it is constant. Dividing by it removes x's units."""
+    ranges = np.ptp(np.asarray(x, np.float64), axis=0)
+    return np.where(ranges > 0, ranges, 1.0)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -63,8 +104,43 @@ class Estimator(ABC):
         return 32.0 * max(n, 2**16) * (dim + 1)
 
     def doubled(self, n: int, hints: Hints) -> dict[str, Self]:
-        """Copies with twice the `steps` or twice the `width` at size n, for diagnosis."""
+        """Copies for diagnosis: with twice the `steps` or `width`, or the default `optimiser`."""
         return {}
+
+    # What follows concerns estimators that hold a user's code.
+
+    @property
+    def built_in(self) -> bool:
+        """Whether it holds none of the user's code."""
+        return is_built_in(self)
+
+    @property
+    def runs_alone(self) -> bool:
+        """Whether a fit runs the user's Python, so that no two may share a process at once."""
+        return not self.built_in
+
+    @contextlib.contextmanager
+    def isolated(self, key: PRNGKeyArray) -> Iterator[list[str]]:
+        """Surrounds a fit and its predictions. It yields the warnings that they raise."""
+        if not self.runs_alone:
+            yield []
+            return
+        with isolated(seed_of(key), self._survey.generators), recorded_warnings() as warned:
+            yield warned
+
+    def refresh(self, n: int, dim: int) -> None:
+        """Takes note of edits to the user's code. Every public function calls it before it fits."""
+        if not self.built_in:
+            vars(self).pop("_survey", None)
+            forget_stale_traces(self._survey)
+
+    @functools.cached_property
+    def _survey(self) -> Survey:
+        return survey(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """What was found and compiled in this process is no part of the estimator."""
+        return {k: v for k, v in vars(self).items() if k not in ("_survey", "_compilations")}
 
 
 Program = Callable[[PRNGKeyArray, Any], Fit]
@@ -104,7 +180,45 @@ class JaxEstimator(Estimator):
 
     def compile(self, function: Callable[..., Any], n: int, hints: Hints) -> Callable[..., Any]:
         """Compiles a function that runs the program."""
-        return compiled(function)
+        return self._compiler(function)
+
+    @property
+    def runs_alone(self) -> bool:
+        # The user's Python runs only while it is traced.
+        return False
+
+    def refresh(self, n: int, dim: int) -> None:
+        super().refresh(n, dim)
+        if not self.built_in and (version := self._version(n, dim)) != self._compilations.version:
+            vars(self)["_compilations"] = Compilations(version)
+
+    def _version(self, n: int, dim: int) -> Hashable:
+        """Changes whenever the compiled programs may have."""
+        found = self._survey
+        return found.digest, digest_of_files([*found.files, *found.modules.values()])
+
+    @functools.cached_property
+    def _compilations(self) -> Compilations:
+        return Compilations()
+
+    @property
+    def _compiler(self) -> Callable[..., Callable[..., Any]]:
+        return compiled if self.built_in else self._compilations
+
+    @property
+    def ignores_level(self) -> bool:
+        """Whether adding a constant to y only adds it to the fit."""
+        return False
+
+    def centred(self, data: Any) -> tuple[Any, Any]:
+        """The data less an offset that would cost float32 its digits, and that offset.
+
+        With leading axes, each data set has its own.
+        """
+        if not (self.ignores_level and data.y.dtype == np.float64):
+            return data, np.zeros(data.y.shape[:-1])
+        offset = large_offset(data.y)
+        return data._replace(y=data.y - offset[..., None]), offset
 
     def pad(self, data: Any) -> Any:
         """Appends zeros to the arrays of a data set, which all have n rows."""
@@ -113,7 +227,9 @@ class JaxEstimator(Estimator):
 
     def fit(self, key: PRNGKeyArray, data: Any, hints: Hints) -> Fit:
         n, dim = data[0].shape
-        return self.compile(_call, n, hints)(self.program(n, dim, hints), key, self.pad(data))
+        data, offset = self.centred(data)
+        fit = self.compile(_call, n, hints)(self.program(n, dim, hints), key, self.pad(data))
+        return fit.shifted(float(offset))
 
 
 def _call(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -126,10 +242,9 @@ def compiled(function: Callable[..., Any], **options: Any) -> Callable[..., Any]
     return eqx.filter_jit(function, compiler_options=options)  # type: ignore[call-overload]
 
 
-run = compiled(_call)
-"""Calls a pytree function, compiled once for all the values of its array leaves."""
-run_many = eqx.filter_jit(eqx.filter_vmap(_call))
-"""The same along the leading axis of the function and of its arguments."""
+def call_each(functions: Any, *arguments: Any) -> Any:
+    """Calls stacked pytree functions, each on its own row of the arguments."""
+    return eqx.filter_vmap(_call)(functions, *arguments)
 
 
 def stack(trees: Sequence[Any]) -> Any:

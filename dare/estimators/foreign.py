@@ -3,28 +3,33 @@
 import contextlib
 import copy
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 from threadpoolctl import threadpool_limits
 
 from dare.checks import InputError
-from dare.devices import leaving_a_core
-from dare.estimators.base import Estimator, Fit, JaxEstimator, Program, run
-from dare.problems.base import Data, Hints
+from dare.estimators.base import Estimator, Fit, JaxEstimator, Program
+from dare.problems.base import Data, Hints, digest_of
+from dare.usercode.compilation import guarded
+from dare.usercode.isolation import isolated, seed_of
 
 
 def fresh_copy(prototype: Any, key: PRNGKeyArray) -> Any:
-    """An unfitted copy, in which every `random_state` that was None is seeded from `key`."""
-    seed = int(jax.random.key_data(key)[0]) % 2**31
+    """An unfitted copy, in which every `random_state` that was None is seeded from `key`.
+
+    Those that `get_params` does not show, as in a splitter or a grid, fall back on NumPy's global
+    generator, which `Estimator.isolated` seeds.
+    """
     if not hasattr(prototype, "get_params"):
         model = copy.deepcopy(prototype)
         if getattr(model, "random_state", 0) is None:
-            model.random_state = seed
+            model.random_state = seed_of(key)
         return model
     from sklearn.base import clone
 
@@ -32,7 +37,7 @@ def fresh_copy(prototype: Any, key: PRNGKeyArray) -> Any:
     unseeded = [
         k for k, v in model.get_params().items() if k.endswith("random_state") and v is None
     ]
-    return model.set_params(**dict.fromkeys(unseeded, seed)) if unseeded else model
+    return model.set_params(**dict.fromkeys(unseeded, seed_of(key))) if unseeded else model
 
 
 @contextlib.contextmanager
@@ -96,14 +101,15 @@ class _PairModel(eqx.Module):
     params: Any
 
     def __call__(self, x: Array) -> Array:
-        return leaving_a_core(run)(self.predict, self.params, x)
+        return guarded(self.predict)(self.params, x)
 
 
 class _PairProgram(eqx.Module):
-    pair: "JaxPair" = eqx.field(static=True)
+    train: Callable[[PRNGKeyArray, Array, Array], Any] = eqx.field(static=True)
+    predict: Callable[[Any, Array], Array] = eqx.field(static=True)
 
     def __call__(self, key: PRNGKeyArray, data: Data) -> Fit:
-        return Fit(_PairModel(self.pair.predict, self.pair.train(key, *data)))
+        return Fit(_PairModel(self.predict, self.train(key, *data)))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -124,7 +130,23 @@ class JaxPair(JaxEstimator):
             raise InputError("JaxPair takes two functions: train(key, x, y) and predict(params, x)")
 
     def program(self, n: int, dim: int, hints: Hints) -> Program:
-        return _PairProgram(self)
+        return _PairProgram(self.train, self._compilations(self.predict))
 
     def compile(self, function: Callable[..., Any], n: int, hints: Hints) -> Callable[..., Any]:
-        return leaving_a_core(super().compile(function, n, hints))
+        return guarded(super().compile(function, n, hints))
+
+    def _version(self, n: int, dim: int) -> Hashable:
+        """The program at one size also shows what the functions read by ways that no hash sees."""
+
+        def whole(key: PRNGKeyArray, x: Array, y: Array) -> Array:
+            return self.predict(self.train(key, x, y), x)
+
+        x, y = (jax.ShapeDtypeStruct(shape, jnp.result_type(float)) for shape in ((n, dim), (n,)))
+        try:
+            with isolated(0):
+                traced = jax.jit(whole).trace(jax.random.key(0), x, y)
+            program = hash(traced.lower().as_text()), digest_of(*traced.jaxpr.consts)
+        except Exception:
+            # The fits will report the error. Until then, nothing that was compiled is trusted.
+            return object()
+        return super()._version(n, dim), program

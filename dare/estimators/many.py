@@ -3,7 +3,9 @@
 import dataclasses
 import functools
 import itertools
-from typing import Any
+import threading
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -13,23 +15,30 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from dare import checks, devices
 from dare.checks import InputError
-from dare.estimators.base import Estimator, Fit, JaxEstimator, Program, run_many, take
+from dare.estimators.base import Estimator, Fit, JaxEstimator, Program, call_each, take
 from dare.estimators.foreign import as_estimator
+from dare.precision import large_offset
 from dare.problems.base import Data, Hints
+from dare.statuses import FLAWED, MEASURED
+from dare.usercode.isolation import isolated
+from dare.usercode.workers import Workers, helpers_for
 
 CHUNK_SECONDS = 0.25
 
 
 @dataclasses.dataclass(frozen=True)
 class Predictor:
-    """Maps [m, k, d] to [m, k]. A fit whose `status` is not `ok` predicts NaN.
+    """Maps [m, k, d] to [m, k]. A failed fit predicts NaN; `status` also shows flawed ones.
 
     `chunks` holds a fit per data set or, with `sizes`, a stacked fit per chunk of that many.
+    Those were fitted to y less `offsets`, and `predict_chunk` evaluates one on an accelerator.
     """
 
     chunks: list[Fit]
     sizes: list[int] | None
     dim: int
+    offsets: np.ndarray
+    predict_chunk: Callable[[Any, Any], Any] | None = None
 
     @functools.cached_property
     def fits(self) -> list[Fit]:
@@ -37,30 +46,37 @@ class Predictor:
         if self.sizes is None:
             return self.chunks
         chunks = zip(jax.device_get(self.chunks), self.sizes, strict=True)
-        return [take(chunk, i) for chunk, size in chunks for i in range(size)]
+        fits = [take(chunk, i) for chunk, size in chunks for i in range(size)]
+        return [fit.shifted(float(c)) for fit, c in zip(fits, self.offsets, strict=True)]
 
     @functools.cached_property
     def status(self) -> list[str]:
         statuses = []
         for chunk, size in zip(self.chunks, self.sizes or itertools.repeat(1), strict=False):
             status = np.full(size, "ok", object)
-            for (name, _), raised in reversed(chunk.faults.items()):
-                status = np.where(raised, name, status)
+            for (name, _), raised in sorted(chunk.faults.items(), key=_is_flaw):
+                status = np.where((status == "ok") & np.asarray(raised), name, status)
             statuses += status.tolist()
         return statuses
 
-    def __call__(self, x: Any) -> Float[Array, "m k"]:
+    def __call__(self, x: Any) -> Float[Array | np.ndarray, "m k"]:
         if np.ndim(x) != 3 or np.shape(x)[::2] != (len(self.status), self.dim):
             raise InputError(f"x has shape {np.shape(x)}, not [{len(self.status)}, k, {self.dim}]")
         x = np.asarray(x)
-        if self.sizes and devices.batching():
+        if self.sizes and self.predict_chunk:
             parts = np.split(x, np.cumsum(self.sizes)[:-1])
-            values = np.concatenate(
-                [run_many(c.model, p) for c, p in zip(self.chunks, parts, strict=True)]
-            )
+            pairs = zip(self.chunks, parts, strict=True)
+            values = np.concatenate([self.predict_chunk(c.model, part) for c, part in pairs])
+            values = values + self.offsets[:, None]
         else:
             values = np.stack([np.ravel(f.model(p)) for f, p in zip(self.fits, x, strict=True)])
-        return jnp.asarray(np.where(np.array(self.status)[:, None] == "ok", values, np.nan))
+        values = np.where(np.isin(self.status, MEASURED)[:, None], values, np.nan)
+        # JAX would round to float32, which cannot hold both a large offset and the fit.
+        return values if large_offset(values).any() else jnp.asarray(values)
+
+
+def _is_flaw(fault: tuple[tuple[str, str], Any]) -> bool:
+    return fault[0][0] in FLAWED
 
 
 def _shuffled(program: Program, key: PRNGKeyArray, order: Any, index: Any, data: Data) -> Fit:
@@ -123,29 +139,71 @@ def fit_many(
         checks.real("beta", beta, 0, above=True)
     hints = Hints(beta, dim)
     method.check(n, dim, hints)
+    method.refresh(n, dim)
     key = (
         key
         if jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key)
         else jax.random.wrap_key_data(key)
     )
     order = np.random.default_rng(np.asarray(jax.random.key_data(key))).permutation(n)
-    stacked, batched = isinstance(method, JaxEstimator), devices.batching()
-    size, need = 1, method.memory(n, dim, hints)
-    if stacked:
-        size = devices.chunk_size(need, m) if batched else _turns(method.cost(n, dim, hints), m)
+    if isinstance(method, JaxEstimator):
+        return _fit_compiled(method, key, data, order, hints)
+    fit = functools.partial(_fit_one, method, np.asarray(jax.random.key_data(key)), order, hints)
+    items = ((i, Data(*(np.asarray(array[i]) for array in data))) for i in range(m))
+    need, stop = method.memory(n, dim, hints), threading.Event()
+    if not method.runs_alone:
+        done = list(devices.as_completed(fit, items, devices.threads(need, batched=False)))
+    else:
+        helpers = helpers_for(need, m)
+        with Workers(fit, method, helpers, kind=type, same=_predict_alike, stop=stop) as workers:
+            done = list(devices.as_completed(workers, items, helpers + 1, stop))  # type: ignore[arg-type]
+    return Predictor([each.fit for each in sorted(done)], None, dim, np.zeros(m))
+
+
+def _fit_compiled(
+    method: JaxEstimator, key: PRNGKeyArray, data: Data, order: np.ndarray, hints: Hints
+) -> Predictor:
+    (m, n, dim), batched = data.x.shape, devices.batching()
+    need = method.memory(n, dim, hints)
+    size = devices.chunk_size(need, m) if batched else _turns(method.cost(n, dim, hints), m)
+    data, offsets = method.centred(data)
+    call = method.compile(_side_by_side if batched else _in_turn, n, hints)
 
     def fit(i: int) -> tuple[int, Fit]:
-        if not isinstance(method, JaxEstimator):
-            shuffled = Data(*(np.asarray(a[i])[order] for a in data))
-            return i, method.fit(jax.random.fold_in(key, i), shuffled, hints)
-        call = method.compile(_side_by_side if batched else _in_turn, n, hints)
         here, chunk = jax.device_put((key, take(data, slice(i, i + size))), devices.current())
         # Making the program checks the kernel on this thread's device.
         program, indices = method.program(n, dim, hints), np.arange(m)[i : i + size]
         return i, jax.block_until_ready(call(program, here, order, indices, chunk))
 
-    threads = devices.threads(need * size if batched else need, batched=stacked and batched)
+    threads = devices.threads(need * size if batched else need, batched=batched)
     starts = range(0, m, size)
     done = dict(devices.as_completed(fit, starts, threads))
-    sizes = [min(size, m - i) for i in starts] if stacked else None
-    return Predictor([done[i] for i in starts], sizes, dim)
+    chunks, sizes = [done[i] for i in starts], [min(size, m - i) for i in starts]
+    predict_chunk = method.compile(call_each, n, hints) if batched else None
+    return Predictor(chunks, sizes, dim, offsets, predict_chunk)
+
+
+class _Fitted(NamedTuple):
+    """The fit to one data set, and a few of its points by which to compare two such fits."""
+
+    place: int
+    fit: Fit
+    points: np.ndarray
+
+
+def _fit_one(
+    method: Estimator, key_data: np.ndarray, order: np.ndarray, hints: Hints, item: tuple[int, Data]
+) -> _Fitted:
+    place, (x, y) = item
+    key = jax.random.fold_in(jax.random.wrap_key_data(jnp.asarray(key_data)), place)
+    with method.isolated(key) as warned:
+        fit = method.fit(key, Data(x[order], y[order]), hints)
+    return _Fitted(place, fit.with_warnings(warned), x[:16])
+
+
+def _predict_alike(first: _Fitted, second: _Fitted) -> bool:
+    def values(fitted: _Fitted) -> np.ndarray:
+        with isolated(0):
+            return np.asarray(fitted.fit.model(first.points))
+
+    return np.array_equal(values(first), values(second))

@@ -17,8 +17,8 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from dare import checks, devices
 from dare.checks import InputError
 from dare.devices import full_precision
-from dare.estimators.base import Fit, JaxEstimator, Shape, compiled
-from dare.networks import Layer, Network, fused, output
+from dare.estimators.base import Fit, JaxEstimator, Shape, check_points
+from dare.networks import Layer, Network, forward, fused, output
 from dare.networks.bottleneck import PILOTS, learn_projection
 from dare.networks.initialisation import he_network, spread_network
 from dare.networks.padded import block_rows, first_rows, loss_over, standardise
@@ -34,6 +34,8 @@ SEARCH_SHARE = 0.45
 PILOT_SHARE = 0.2
 BLOWN_UP = 100.0
 """A loss this many times that of a constant counts as divergence."""
+DIVERGED = "diverged", "the loss blew up; lower the learning rate"
+DEAD = "dead", "no unit of a layer is active, so the fit is a constant; lower the learning rate"
 
 
 class NetworkModel(eqx.Module):
@@ -44,6 +46,7 @@ class NetworkModel(eqx.Module):
 
     @jax.jit
     def __call__(self, x: Float[Array, "k dim"]) -> Float[Array, " k"]:
+        check_points(x, len(self.centre))
         with full_precision():
             return output(self.network, (x - self.centre[None]).T)[0]
 
@@ -105,7 +108,7 @@ class Training(eqx.Module):
         return Fit(
             NetworkModel((first, *middle, last), centre[:-1]),
             diagnostics,
-            {("diverged", "the loss blew up; lower the learning rate"): blown_up},
+            {DIVERGED: blown_up, DEAD: _is_dead(trained.network, first_rows(x, 128, n))},
             {"step": trained.times, "validation_loss": trained.losses * spread[-1] ** 2},
         )
 
@@ -129,6 +132,7 @@ class MLP(JaxEstimator):
             target is one-dimensional and so smooth that n supports under a dozen parameters.
         steps: The most optimiser steps. By default they grow with n, and four to eight times
             more while the hold-out loss still falls quickly.
+        step_factor: Multiplies the steps, given or default, and changes nothing else.
         batch_size: Samples per step.
         learning_rate: The peak rate of the default optimiser, AdamW.
         weight_decay: Its weight decay.
@@ -146,6 +150,7 @@ class MLP(JaxEstimator):
     width: int | Sequence[int] | None = None
     depth: int | None = None
     steps: int | None = None
+    step_factor: float = 1.0
     batch_size: int = 128
     learning_rate: float | None = None
     weight_decay: float = 0.0
@@ -157,6 +162,11 @@ class MLP(JaxEstimator):
     def __post_init__(self) -> None:
         if isinstance(self.width, list | tuple):
             object.__setattr__(self, "width", tuple(self.width))
+            if self.depth not in (None, len(self.width)):
+                raise InputError(
+                    f"depth is {self.depth}, but width lists {len(self.width)} layers; "
+                    "leave out depth, or give one width for all layers"
+                )
             object.__setattr__(self, "depth", len(self.width))
         if self.depth is not None:
             checks.whole("depth", self.depth, 1, checks.MAX_DEPTH)
@@ -164,6 +174,7 @@ class MLP(JaxEstimator):
             checks.whole("width", width, 1, checks.MAX_WIDTH)
         if self.steps is not None:
             checks.whole("steps", self.steps, 1, checks.MAX_STEPS)
+        checks.real("step_factor", self.step_factor, 0, above=True)
         checks.whole("batch_size", self.batch_size, 1, 2**16)
         if self.learning_rate is not None:
             checks.real("learning_rate", self.learning_rate, 0, above=True)
@@ -197,7 +208,8 @@ class MLP(JaxEstimator):
     def steps_at(self, n: int, hints: Hints) -> int:
         """The budget at sample size n: some epochs, and more for each parameter that n supports."""
         search = 250 + (n / 16 + 1.2 * _detail(n, hints)) / 2 ** self._haste(n, hints)
-        return self.steps or min(round(search / SEARCH_SHARE), checks.MAX_STEPS)
+        steps = self.steps or round(search / SEARCH_SHARE)
+        return min(math.ceil(self.step_factor * steps), checks.MAX_STEPS)
 
     def rate_at(self, n: int, hints: Hints) -> float:
         """The peak learning rate: higher when there is much to learn, lower for fine detail."""
@@ -220,7 +232,11 @@ class MLP(JaxEstimator):
         return next(rows for rows in (smallest, 2**16, 2**18, 2**20, checks.MAX_SIZE) if n <= rows)
 
     def compile(self, function: Callable[..., Any], n: int, hints: Hints) -> Callable[..., Any]:
-        return compiled(function, **devices.compiler_options(self.widths_at(n, hints)))
+        return self._compiler(function, **devices.compiler_options(self.widths_at(n, hints)))
+
+    @property
+    def ignores_level(self) -> bool:
+        return not self.plain
 
     def _rank(self, dim: int, hints: Hints) -> int | None:
         automatic = self.optimizer is None and self.validation and not self.plain
@@ -290,7 +306,9 @@ class MLP(JaxEstimator):
         horizon = 2 ** max(18, (steps + 256).bit_length())
         if self.optimizer is None:
             return dataclasses.replace(portable, horizon=horizon), "fused"
-        if found := _recognise(self.optimizer, (dim, *widths, 1), steps):
+        sizes = dim, *widths, 1
+        recognise = functools.partial(_recognise, self.optimizer, sizes, steps)
+        if found := self._compilations.remember((sizes, steps), recognise):
             adam, rates = found[0], np.pad(found[1], (0, horizon - steps))
             return dataclasses.replace(portable, adam=adam, rates=rates, horizon=horizon), "fused"
         return portable, "xla, because the kernel runs only Adam and AdamW"
@@ -307,12 +325,20 @@ class MLP(JaxEstimator):
 
     def doubled(self, n: int, hints: Hints) -> dict[str, Self]:
         widths = tuple(min(2 * width, checks.MAX_WIDTH) for width in self.widths_at(n, hints))
-        steps = min(2 * self.steps_at(n, hints), checks.MAX_STEPS)
-        rate = None if self.optimizer is not None else self.rate_at(n, hints)
-        return {
-            "steps": dataclasses.replace(self, steps=steps, learning_rate=rate),
+        probes = {
+            "steps": dataclasses.replace(self, step_factor=2 * self.step_factor),
             "width": dataclasses.replace(self, width=widths),
         }
+        if self.learning_rate is not None or self.optimizer is not None:
+            # No number of steps makes up for a rate that is far too low.
+            probes["optimiser"] = dataclasses.replace(self, learning_rate=None, optimizer=None)
+        return probes
+
+
+def _is_dead(network: Network, x: Array) -> Array:
+    """Whether a hidden layer is zero at all these rows. No gradient can then revive it."""
+    hidden = forward(network, x.T).inputs[1:]
+    return jnp.any(jnp.stack([jnp.all(units == 0) for units in hidden]))
 
 
 def _fineness(n: int, hints: Hints) -> float:
@@ -332,6 +358,5 @@ def _scalar(value: float) -> np.ndarray:
     return np.asarray(value, np.float32 if isinstance(value, float) else np.int32)
 
 
-@functools.lru_cache(maxsize=32)
 def _recognise(optimizer: Any, sizes: tuple[int, ...], steps: int) -> Any:
     return fused.recognise(optimizer, he_network(jax.random.key(0), sizes), steps)

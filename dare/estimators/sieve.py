@@ -12,7 +12,7 @@ from jaxtyping import PRNGKeyArray
 
 from dare import checks
 from dare.estimators import ridge
-from dare.estimators.base import Estimator, Fit
+from dare.estimators.base import Estimator, Fit, check_points
 from dare.estimators.kinks import ROWS, Kinks
 from dare.problems.base import Data, Hints
 
@@ -35,6 +35,7 @@ class SieveModel:
     offset: float
 
     def __call__(self, x: Any) -> np.ndarray:
+        check_points(x, len(self.kinks.centre))
         blocks = np.array_split(np.asarray(x), len(x) // 256 + 1)
         readout = np.append(self.readout, 1)
         return np.concatenate(

@@ -2,21 +2,25 @@
 
 import dataclasses
 import math
-from typing import cast
+from typing import Any, cast
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
 from dare import checks
-from dare.estimators.base import Estimator, Fit
+from dare.estimators.base import Estimator, Fit, Shifted
 from dare.estimators.mlp import MLP, NetworkModel
 from dare.networks import Layer, Network
-from dare.problems.base import Data, Hints
+from dare.problems.base import BLOCK, Data, Hints, squared_error
 
 CORE_DEPTH = 3
 DOUBLINGS = 16
 MIN_DEPTH = CORE_DEPTH + 3 + DOUBLINGS
+CLIPPED = "clipped", "the class cannot hold the fit; raise the bound, or scale x and y nearer to 1"
+NOISE_ALLOWANCE = 25
+"""Cutting off only what the noise put beyond the bound adds a few σ² to the sum of squares."""
 
 
 def _into_class(core: Network, depth: int, bound: float) -> Network:
@@ -42,6 +46,24 @@ def _into_class(core: Network, depth: int, bound: float) -> Network:
     return tuple(Layer(*(np.clip(a, -1, 1).astype(np.float32) for a in layer)) for layer in layers)
 
 
+def _as_one_network(model: Any) -> Network:
+    """An MLP's fit, with the centre of x and any offset of y moved into its biases."""
+    offset = model.offset if isinstance(model, Shifted) else 0.0
+    dense = cast(NetworkModel, model.model if isinstance(model, Shifted) else model)
+    first, *middle, last = dense.network
+    first = Layer(first.weight, first.bias - first.weight @ dense.centre)
+    return first, *middle, Layer(last.weight, last.bias + offset)
+
+
+def _is_clipped(model: Any, core: Any, data: Data) -> bool:
+    """Whether the network in the class fits the samples clearly worse than its core does."""
+    x, y = data.x[:BLOCK], data.y[:BLOCK]
+    before, after = squared_error(core(x), y), squared_error(model(x), y)
+    # The deep layers run in float32, so the two may differ from the sixth digit on.
+    rounding = 1e-10 * np.mean(np.square(y))
+    return bool(after > before * (1 + NOISE_ALLOWANCE / len(y)) + rounding)
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SparseNetwork(Estimator):
     """A network with depth of order log n, about n φₙ log n non-zero weights, all within ±1, and
@@ -53,16 +75,17 @@ class SparseNetwork(Estimator):
 
     Attributes:
         sparsity: The constant c in s = c · n φₙ · log n. Up to 256 more serve the deep layers.
-        bound: F.
+        bound: F. By default twice the largest |y|, up to 2¹⁶.
     """
 
     kind = "sparse"
     sparsity: float = 6.0
-    bound: float = 16.0
+    bound: float | None = None
 
     def __post_init__(self) -> None:
         checks.real("sparsity", self.sparsity, 0, above=True)
-        checks.real("bound", self.bound, 0, 2**DOUBLINGS, above=True)
+        if self.bound is not None:
+            checks.real("bound", self.bound, 0, 2**DOUBLINGS, above=True)
 
     def depth_at(self, n: int) -> int:
         """The number of hidden layers."""
@@ -88,13 +111,14 @@ class SparseNetwork(Estimator):
     def fit(self, key: PRNGKeyArray, data: Data, hints: Hints) -> Fit:
         n, dim = data.x.shape
         core = self._core(n, dim, hints).fit(key, data, hints)
-        dense = cast(NetworkModel, core.model)
-        (weight, bias), *rest = dense.network
-        first = Layer(weight, bias - weight @ dense.centre)
-        network = _into_class((first, *rest), self.depth_at(n), self.bound)
+        bound = self.bound or min(2 * float(np.abs(data.y).max()), 2**DOUBLINGS)
+        network = _into_class(_as_one_network(core.model), self.depth_at(n), bound)
         nonzero = sum(np.count_nonzero(array) for array in jax.tree.leaves(network))
-        model = NetworkModel(network, 0 * dense.centre)
-        return Fit(model, {"depth": len(network) - 1, "nonzero": nonzero}, core.faults)
+        model = NetworkModel(network, jnp.zeros(dim))
+        diagnostics = {"depth": len(network) - 1, "nonzero": nonzero, "bound": bound}
+        return Fit(
+            model, diagnostics, core.faults | {CLIPPED: _is_clipped(model, core.model, data)}
+        )
 
     def cost(self, n: int, dim: int, hints: Hints) -> float:
         return self._core(n, dim, hints).cost(n, dim, hints)

@@ -1,9 +1,10 @@
 """What all adaptation scenarios share: who may see what, and how a fit is scored."""
 
 import dataclasses
+import functools
 from abc import abstractmethod
 from collections.abc import Callable
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple, cast
 
 import jax
 import numpy as np
@@ -17,10 +18,13 @@ from dare.problems.base import (
     Draw,
     Keys,
     Problem,
+    digest_of,
     in_blocks,
     squared_error,
 )
-from dare.problems.regression import Function, evaluate
+from dare.problems.functions import Function, call, check_function
+from dare.problems.regression import true_values
+from dare.usercode.isolation import isolated, seed_of
 
 Family = Literal["identity", "translation", "reflection", "network"]
 """The class G that a method searches. `reflection` is translations that may also mirror x₁."""
@@ -71,6 +75,11 @@ class AdaptationDraw(Draw):
             target_y=self.target.y[:labels].copy() if labels else None,
         )
 
+    def digest(self, n: int) -> str:
+        samples = [array[:n] for array in (*self.source, *self.target)]
+        features = [] if self.world.features is None else [self.world.features(self.source_test.x)]
+        return digest_of(*samples, *self.source_test, *self.target_test, *features)
+
     def score(self, model: Any) -> dict[str, float]:
         """`risk` is R_T. A model that knows its class F_n adds the terms of the bounds."""
         risks = {"risk": squared_error(model(self.target_test.x), self.target_test.y)}
@@ -97,22 +106,23 @@ class Scenario(Problem):
     def truth(self, key: PRNGKeyArray) -> World:
         """The world of one replicate."""
 
-    @devices.on_host()
     def draw(self, keys: Keys, n: int) -> AdaptationDraw:
         world = self.truth(keys("target"))
+        if not self.built_in and world.features is not None:
+            world = world._replace(features=functools.partial(call, world.features))
 
         def sample(
             purpose: str, sampler: Sampler, function: Function, n: int, noise: float
         ) -> Data:
             def block(key: PRNGKeyArray) -> Data:
                 for_inputs, for_errors = jax.random.split(key)
-                x = sampler(for_inputs, BLOCK)
+                x = sampler(for_inputs, BLOCK) if self.built_in else _sample(sampler, for_inputs)
                 if np.shape(x) != (BLOCK, self.inputs):
                     raise checks.InputError(
                         f"a sampler returned shape {np.shape(x)} for n = {BLOCK}, not [n, {self.inputs}]"
                     )
                 errors = np.asarray(jax.random.normal(for_errors, (BLOCK,)))
-                return Data(x, evaluate(function, x) + float(noise) * errors)
+                return Data(x, true_values(self, function, x) + float(noise) * errors)
 
             return in_blocks(block, keys(purpose), n)
 
@@ -128,3 +138,24 @@ class Scenario(Problem):
             sample("source test", *source, TEST_POINTS, 0),
             sample("target test", *target, TEST_POINTS, 0),
         )
+
+    def check(self, keys: Keys) -> None:
+        if self.built_in:
+            return
+        draw, again = (cast(AdaptationDraw, self.replicate(keys, checks.MIN_SIZE)) for _ in "12")
+        for function, test, repeated in (
+            (draw.world.source_function, draw.source_test, again.source_test),
+            (draw.world.target_function, draw.target_test, again.target_test),
+        ):
+            if not np.array_equal(test.x, repeated.x):
+                raise checks.InputError(
+                    "a sampler gave different points for the same key; draw them from the key alone"
+                )
+            with devices.on_host():
+                check_function(function, test.x[:BLOCK], self.noise)
+
+
+def _sample(sampler: Sampler, key: PRNGKeyArray) -> np.ndarray:
+    """A block from a user's sampler, which may draw from a global generator."""
+    with isolated(seed_of(key)):
+        return np.asarray(sampler(key, BLOCK))

@@ -1,6 +1,7 @@
 """What the sweep engine needs from a problem, be it regression or adaptation."""
 
 import dataclasses
+import hashlib
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -10,7 +11,10 @@ import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
+from dare import devices
 from dare.theory import minimax_exponent
+from dare.usercode.isolation import isolated, seed_of
+from dare.usercode.survey import is_built_in
 
 BLOCK = 4096
 TEST_POINTS = 8192
@@ -76,6 +80,14 @@ def squared_error(predictions: Any, truth: np.ndarray) -> float:
         return float(np.mean(np.square(predictions.reshape(truth.shape) - truth)))
 
 
+def digest_of(*arrays: Any) -> str:
+    """A hash of the arrays' values."""
+    total = hashlib.sha256()
+    for array in arrays:
+        total.update(np.ascontiguousarray(array).data)
+    return total.hexdigest()[:16]
+
+
 class Draw(ABC):
     """One replicate of a problem: its true functions, its samples and its test points."""
 
@@ -86,6 +98,10 @@ class Draw(ABC):
     @abstractmethod
     def score(self, model: Any) -> dict[str, float]:
         """`risk` and any other columns for a fitted model."""
+
+    def digest(self, n: int) -> str | None:
+        """A hash of all that a row at sample size n depends on, if this draw can give one."""
+        return None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -104,6 +120,19 @@ class Problem(ABC):
     @abstractmethod
     def draw(self, keys: Keys, n: int) -> Draw:
         """One replicate with n samples."""
+
+    def replicate(self, keys: Keys, n: int) -> Draw:
+        """`draw`, on the CPU so that every device gets the same data, and safe on any thread."""
+        with devices.on_host():
+            if self.built_in:
+                return self.draw(keys, n)
+            with isolated(seed_of(keys("target"))):
+                return self.draw(keys, n)
+
+    @property
+    def built_in(self) -> bool:
+        """Whether it holds none of the user's code."""
+        return is_built_in(self)
 
     @property
     def inputs(self) -> int:

@@ -11,9 +11,9 @@ from jaxtyping import PRNGKeyArray
 from dare import checks
 from dare.checks import InputError
 from dare.problems.adaptation import Family, Sampler, Scenario, World
-from dare.problems.base import Hints, Keys
+from dare.problems.base import Hints
+from dare.problems.functions import Function
 from dare.problems.holder import check_smoothness
-from dare.problems.regression import Function
 from dare.problems.series import rough_ladder
 from dare.theory import minimax_exponent
 
@@ -266,6 +266,3 @@ class Domains(Scenario):
 
     def truth(self, key: PRNGKeyArray) -> World:
         return World(self.source, self.target, self.f, self.target_f or self.f, self.features)
-
-    def check(self, keys: Keys) -> None:
-        self.draw(keys, 1)

@@ -2,8 +2,7 @@
 
 import dataclasses
 from abc import abstractmethod
-from collections.abc import Callable
-from typing import Any, get_args
+from typing import Any, cast, get_args
 
 import jax
 import numpy as np
@@ -11,34 +10,27 @@ from jaxtyping import PRNGKeyArray
 
 from dare import checks, devices
 from dare.checks import InputError
+from dare.precision import rounding_step
 from dare.problems.base import (
+    BLOCK,
     TEST_POINTS,
     Data,
     Draw,
     Hints,
     Keys,
     Problem,
+    digest_of,
     in_blocks,
     squared_error,
 )
 from dare.problems.designs import Design, Errors, draw_errors, draw_inputs
+from dare.problems.functions import Function, check_function, evaluate
 from dare.theory import minimax_exponent
 
-Function = Callable[[Any], Any]
 
-
-def evaluate(function: Function, x: Any) -> np.ndarray:
-    """The values of a true function, which must be finite and one to a row."""
-    values = np.asarray(function(x))
-    if values.shape != (len(x),):
-        raise InputError(
-            f"the function returned shape {values.shape} for inputs of shape {x.shape}; "
-            f"it must return ({len(x)},)"
-        )
-    if not np.isfinite(values).all():
-        point = np.asarray(x)[~np.isfinite(values)][0]
-        raise InputError(f"the function is not finite at x = {point}")
-    return values
+def true_values(problem: Any, function: Function, x: Any) -> np.ndarray:
+    """The values of one of a problem's true functions."""
+    return np.asarray(function(x)) if problem.built_in else evaluate(function, x, problem.noise)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,7 +49,12 @@ class RegressionDraw(Draw):
 
     def score_predictions(self, predictions: Any) -> dict[str, float]:
         """`score`, from a model's values at the test points."""
-        return {"risk": squared_error(predictions, self.test.y)}
+        predictions = np.asarray(predictions)
+        risk = squared_error(predictions, self.test.y)
+        return {"risk": risk, "rounding_step": rounding_step(predictions)}
+
+    def digest(self, n: int) -> str:
+        return digest_of(self.samples.x[:n], self.samples.y[:n], *self.test)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -108,7 +105,6 @@ class RegressionProblem(Problem):
         """The true function at sample size n, for problems that are not `nested`."""
         return self.target(key)
 
-    @devices.on_host()
     def draw(self, keys: Keys, n: int) -> RegressionDraw:
         owner = keys if self.fixed_target is None else Keys(self.fixed_target, 0)
         target = self.target_at(owner("target"), n)
@@ -117,11 +113,17 @@ class RegressionProblem(Problem):
             for_inputs, for_errors = jax.random.split(key)
             x = draw_inputs(for_inputs, self.design, self.inputs, self.free_dim)
             errors = np.asarray(draw_errors(for_errors, self.errors, x))
-            return Data(x, evaluate(target, x) + float(noise) * errors)
+            return Data(x, true_values(self, target, x) + float(noise) * errors)
 
         samples = in_blocks(lambda key: block(key, self.noise), keys("samples"), n)
         test = in_blocks(lambda key: block(key, 0), keys("test"), TEST_POINTS)
         return RegressionDraw(target, samples, test)
+
+    def check(self, keys: Keys) -> None:
+        if not self.built_in:
+            draw = cast(RegressionDraw, self.replicate(keys, checks.MIN_SIZE))
+            with devices.on_host():
+                check_function(draw.target, draw.test.x[:BLOCK], self.noise)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -129,7 +131,7 @@ class Regression(RegressionProblem):
     """Your own function, written with `jax.numpy` or NumPy.
 
     Attributes:
-        f: Maps [n, dim] to [n].
+        f: Maps [n, dim] to [n] or [n, 1]. Each value must depend on its own row alone.
         dim: The dimension d.
         beta: The smoothness that you claim for `f`. It gives the sweep a theory.
 
@@ -155,6 +157,3 @@ class Regression(RegressionProblem):
 
     def target(self, key: PRNGKeyArray) -> Function:
         return self.f
-
-    def check(self, keys: Keys) -> None:
-        self.draw(keys, 1)

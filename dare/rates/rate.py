@@ -28,11 +28,13 @@ class Rate:
         interval: Its 95% interval, by a jackknife over replicates.
         theory: The predicted slope, if there is one.
         margin: How near to theory counts as matching.
-        failed: The fits in the window whose status is not `ok`. They are left out of the slope.
+        failed: The fits in the window that gave no risk. They are left out of the slope.
         reference: The finite-n reference risk at each size, where the problem has one.
         floor: A proven lower bound on the risk at each size, where the problem has one.
         paired: Whether the table said which rows belong to one replicate.
         ambient_theory: The slope −2β/(2β+d), where the theory's dimension is less than d.
+        flawed: By status, the fits that gave a risk but are not `ok`. They count in the slope.
+        missing: The fits in the window that have not been run.
     """
 
     curve: Curve = dataclasses.field(repr=False)
@@ -45,6 +47,8 @@ class Rate:
     floor: list[float] | None = None
     paired: bool = True
     ambient_theory: float | None = None
+    flawed: dict[str, int] = dataclasses.field(default_factory=dict)
+    missing: int = 0
 
     @property
     def sizes(self) -> list[int]:
@@ -73,8 +77,8 @@ class Rate:
     @property
     def verdict(self) -> Verdict:
         """`matches` if the interval lies within the margin of theory, `faster` or `slower` if it
-        lies wholly beyond it, and `inconclusive` otherwise or if any fit failed."""
-        if self.theory is None or self.failed:
+        lies wholly beyond it, and `inconclusive` otherwise or if any fit is not `ok`."""
+        if self.theory is None or self.failed or self.flawed:
             return "inconclusive"
         low, high = (end - self.theory for end in self.interval)
         if -self.margin <= low and high <= self.margin:
@@ -107,12 +111,12 @@ class Rate:
 
     @property
     def cause(self) -> str | None:
-        """For a `slower` verdict, the likely cause as far as the curve alone can tell."""
+        """What the table itself shows to hold the curve back. Only a diagnosis tests for more."""
+        if self.flawed.keys() & {"unconverged", "dead"}:
+            return "training"
         if self.verdict != "slower":
             return None
-        if self.explained_by_reference:
-            return "n too small"
-        return "a floor" if self.stalls else "optimisation or capacity"
+        return "n too small" if self.explained_by_reference else "unknown"
 
     @property
     def stalls(self) -> bool:
@@ -124,8 +128,24 @@ class Rate:
     @property
     def notes(self) -> list[str]:
         """What a reader must know beside the verdict, in sentences."""
-        notes = [self._on_failures(), self._on_verdict(), self._on_interval(), self._on_bend()]
+        on_fits = [self._on_missing(), self._on_failures(), self._on_flaws()]
+        notes = [*on_fits, self._on_verdict(), self._on_interval(), self._on_bend()]
         return [note for note in notes if note]
+
+    def _on_missing(self) -> str | None:
+        if not self.missing:
+            return None
+        return "The curve is unfinished, so its slope and its verdict may still change."
+
+    def _on_flaws(self) -> str | None:
+        if not self.flawed:
+            return None
+        counts = " and ".join(f"{count} fits are {status}" for status, count in self.flawed.items())
+        training = "Training failed or warned: " if self.cause == "training" else ""
+        return (
+            f"{training}{counts}. They count in the slope, but there is no verdict; see the "
+            "column reason."
+        )
 
     def _on_failures(self) -> str | None:
         if not self.failed:
@@ -138,7 +158,7 @@ class Rate:
     def _on_verdict(self) -> str | None:
         if self.theory is None:
             return "There is no theory to compare with; a verdict needs β and d."
-        if self.failed or self.verdict == "matches":
+        if self.failed or self.flawed or self.verdict == "matches":
             return None
         finite = ""
         if self.explained_by_reference:
@@ -147,8 +167,8 @@ class Rate:
                 "n is too small for the asymptotic rate to show exactly."
             )
         if self.verdict == "slower":
-            probe = " A diagnosis tests whether more steps or more width would help."
-            return f"Likely cause, from the curve alone: {self.cause}.{finite or probe}"
+            shape = "The curve levels off, but it" if self.stalls else "The curve"
+            return finite.strip() or f"{shape} does not by itself show why it is slower."
         if self.verdict == "faster":
             return finite.strip() or (
                 "The theory bounds the worst case. This target may be smoother than declared, "
@@ -228,7 +248,7 @@ def fit_rate(
     if theory is not None:
         checks.real("theory (a slope, so not positive)", theory, -math.inf, 0)
     table = pd.DataFrame(table)
-    risks, failed = risks_of(table, column, window)
+    risks, failed, flawed = risks_of(table, column, window)
     curve = Curve.of(risks)
     slope = curve.slope()
     low, high = slope.interval()
@@ -250,6 +270,7 @@ def fit_rate(
         beside("reference"),
         beside("floor"),
         "replicate" in table,
+        flawed=flawed,
     )
 
 
@@ -263,7 +284,9 @@ class Comparison:
 
 def compare_rates(first: Any, second: Any, *, window: Window | None = None) -> Comparison:
     """Compares the slopes of two tables in which equal replicates saw the same data."""
-    (a, failed_a), (b, failed_b) = (risks_of(table, window=window) for table in (first, second))
+    (a, failed_a, _), (b, failed_b, _) = (
+        risks_of(table, window=window) for table in (first, second)
+    )
     if failed_a + failed_b:
         raise InputError(f"{failed_a + failed_b} fits failed, so the replicates cannot be paired")
     if not a.isna().equals(b.isna()):

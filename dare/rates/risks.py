@@ -1,6 +1,7 @@
 """Checks a table of risks and lays one curve out by replicate and size."""
 
 import math
+from collections import Counter
 from typing import Any
 
 import numpy as np
@@ -8,21 +9,26 @@ import pandas as pd
 
 from dare import checks
 from dare.checks import InputError
+from dare.statuses import MEASURED
 
 Window = tuple[float | None, float | None]
 
 
 def risks_of(
     table: Any, column: str = "risk", window: Window | None = None
-) -> tuple[pd.DataFrame, int]:
-    """One curve's good risks, with a row per replicate and a column per size, and the failures."""
+) -> tuple[pd.DataFrame, int, dict[str, int]]:
+    """One curve's risks, with a row per replicate and a column per size.
+
+    Then the number of failed fits, which are left out, and of flawed ones by status, which are not.
+    """
     table = pd.DataFrame(table)
     for name in "n", column:
         checks.one_of("column", name, map(str, table.columns))
     require_positive(table, "n")
     low, high = window or (None, None)
     table = table[table["n"].between(low or 0, high or math.inf)]
-    good = table[table["status"] == "ok"] if "status" in table else table
+    good = table[table["status"].isin(MEASURED)] if "status" in table else table
+    flawed = Counter(status for status in good.get("status", ()) if status != "ok")
     require_positive(good, column, zero=column != "risk")
     for name in "estimator", "problem":
         if name in table and table[name].nunique() > 1:
@@ -48,7 +54,7 @@ def risks_of(
         raise InputError(
             f"{column} is zero throughout at n = {zero[0]}; choose a window without it"
         )
-    return risks, failed
+    return risks, failed, dict(flawed)
 
 
 def require_positive(table: pd.DataFrame, column: str, *, zero: bool = False) -> None:

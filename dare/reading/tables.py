@@ -11,6 +11,7 @@ from dare.checks import InputError
 from dare.rates.risks import require_positive
 from dare.reading import normal
 from dare.reading.cells import read_cells, read_numbers, to_numbers
+from dare.statuses import FLAWED
 
 NAMES = {
     "n": "n sample_size samples size n_samples num_samples n_train train_size",
@@ -56,11 +57,9 @@ def read_curves(
     }
     if cells.empty:
         raise InputError(f"{path} has a header and no rows")
-    good = (
-        cells["status"].str.casefold().isin(GOOD)
-        if "status" in cells
-        else pd.Series(True, cells.index)
-    )
+    status = pd.Series(cells.get("status", "ok"), cells.index).str.casefold()
+    status = status.where(status.isin(FLAWED), status.isin(GOOD).map({True: "ok", False: "failed"}))
+    good = status != "failed"
     if not good.any():
         raise InputError(f"no row has the status 'ok'; the first has {cells['status'].iloc[0]!r}")
     risks = cells[columns["risk"]].where(good, "1")
@@ -71,7 +70,7 @@ def read_curves(
     )
     require_positive(table, "n")
     require_positive(table, "risk")
-    table = table.astype({"n": int}).assign(status=good.map({True: "ok", False: "failed"}))
+    table = table.astype({"n": int}).assign(status=status)
     if columns["replicate"]:
         table["replicate"] = _labels(cells, columns["replicate"])
 

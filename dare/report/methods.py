@@ -6,6 +6,7 @@ from typing import Any
 import pandas as pd
 
 from dare.rates.rate import MARGIN
+from dare.statuses import FLAWED, MEASURED
 
 
 def _listing(name: str, description: Mapping[str, Any]) -> str:
@@ -20,7 +21,10 @@ def _listing(name: str, description: Mapping[str, Any]) -> str:
 
 
 def methods_paragraph(
-    settings: Mapping[str, Any], machines: Sequence[Mapping[str, Any]], table: pd.DataFrame
+    settings: Mapping[str, Any],
+    machines: Sequence[Mapping[str, Any]],
+    table: pd.DataFrame,
+    missing: int,
 ) -> str:
     """What was run, on what, and how slopes and intervals were made, as plain text."""
     problems = "; ".join(
@@ -28,16 +32,25 @@ def methods_paragraph(
         for name, problem in settings["problems"].items()
     )
     estimators = "; ".join(_listing(*each) for each in settings["estimators"].items())
-    sizes, failed = settings["sizes"], int((table["status"] != "ok").sum())
+    sizes, statuses = settings["sizes"], table["status"]
+    outcome = f"Of the {len(table)} fits that were run, {(~statuses.isin(MEASURED)).sum()} failed."
+    for status, count in statuses[statuses.isin(FLAWED)].value_counts().items():
+        outcome += f" {count} had the status {status!r}, and were kept in the curves."
+    if "retries" in table and (retried := table["retries"].count()):
+        outcome += f" {retried} were run again after failing, and count with their last result."
+    if missing:
+        outcome = f"The run is unfinished: {missing} fits have not been run. {outcome}"
+    versions = sorted({each["versions"]["dare"] for each in machines}) or [settings["dare"]]
     hardware = " and ".join(
         sorted({f"{each['device']} with JAX {each['versions']['jax']}" for each in machines})
     )
     return (
-        f"We simulated {problems} with dare {settings['dare']} (seed {settings['seed']}) on "
-        f"{hardware or 'no machine yet'}. The estimators were {estimators}; other settings took "
-        f"their defaults. Each was fitted at {len(sizes)} sample sizes from {sizes[0]} to "
+        f"We simulated {problems} with dare {' and '.join(versions)} (seed {settings['seed']}) on "
+        f"{hardware or 'an unrecorded machine'}. The estimators were {estimators}; other settings took "
+        f"their defaults. Each was {'to be ' * bool(missing)}fitted at {len(sizes)} sample sizes "
+        f"from {sizes[0]} to "
         f"{sizes[-1]} in {settings['replicates']} independent replicates, and within a replicate "
-        f"all saw the same data. Of the {len(table)} fits that were run, {failed} failed. Risk is "
+        f"all saw the same data. {outcome} Risk is "
         "the mean squared error against the noiseless target on fresh points. Slopes are "
         "least-squares fits of log mean risk on log n, with 95% intervals from a jackknife over "
         "replicates and Student's t. A slope matches the theory if its whole interval lies within "

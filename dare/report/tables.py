@@ -13,6 +13,7 @@ import pandas as pd
 from dare.checks import InputError
 from dare.rates.rate import Rate
 
+FORMULA_SIGNS = tuple("=+-@\t\r")
 LATEX = {
     **{character: "\\" + character for character in "&%$#_{}"},
     "\\": r"\textbackslash{}",
@@ -34,9 +35,7 @@ LATEX = {
 def csv_text(table: pd.DataFrame) -> str:
     """A table as CSV. Text that a spreadsheet would run as a formula gets a leading quote."""
     text = table.select_dtypes(exclude=["number", "bool"]).astype(object)
-    safe = text.map(
-        lambda v: f"'{v}" if isinstance(v, str) and v.startswith(tuple("=+-@\t\r")) else v
-    )
+    safe = text.map(lambda v: f"'{v}" if isinstance(v, str) and v.startswith(FORMULA_SIGNS) else v)
     return table.assign(**safe).to_csv(index=False, lineterminator="\n")
 
 
@@ -75,6 +74,8 @@ class Summary:
                 "reference": number(rate.reference_slope),
                 "verdict": rate.verdict,
                 "failed": str(rate.failed or ""),
+                "flawed": str(sum(rate.flawed.values()) or ""),
+                "not run": str(rate.missing or ""),
             }
             for name, rate in self.rates.items()
         ]
@@ -122,6 +123,8 @@ class Summary:
             "reference_slope",
             "floor",
             "failed",
+            "flawed",
+            "missing",
             "cause",
             "notes",
         )
@@ -135,10 +138,11 @@ class Summary:
         ]
         return json.loads(json.dumps(records), parse_constant=lambda _: None)
 
-    def markdown(self) -> str:
+    def markdown(self, remarks: Iterable[str] = ()) -> str:
         header, *rows = ([_markdown(cell) for cell in row] for row in self.cells())
         lines = (f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
-        return "\n".join([*lines, *(f"\n{_markdown(note)}" for note in self.notes())]) + "\n"
+        notes = (f"\n{_markdown(note)}" for note in [*self.notes(), *remarks])
+        return "\n".join([*lines, *notes]) + "\n"
 
     def latex(self) -> str:
         """A `tabular` that needs no package."""

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from dare.estimators.base import Fit, JaxEstimator, Program, Shape, run_many, stack, stack_padded
+from dare.estimators.base import Fit, JaxEstimator, Program, Shape, call_each, stack, stack_padded
 from dare.problems.base import Data, Hints
 
 
@@ -49,19 +49,28 @@ def run_batch(estimator: JaxEstimator, jobs: Sequence[Job]) -> list[Outcome]:
     outcomes: dict[int, Outcome] = {}
     for (shape, *_), members in alike.items():
         indices, programs, group = zip(*members, strict=True)
-        outcomes.update(zip(indices, _run_alike(shape, programs, group), strict=True))
+        outcomes.update(zip(indices, _run_alike(estimator, shape, programs, group), strict=True))
     return [outcomes[index] for index in range(len(jobs))]
 
 
-def _run_alike(shape: Shape, programs: Sequence[Program], jobs: Sequence[Job]) -> list[Outcome]:
-    keys = np.stack([jax.random.key_data(job.key) for job in jobs])
-    x = stack_padded([job.data.x for job in jobs], shape.rows, shape.inputs)
-    y = stack_padded([job.data.y for job in jobs], shape.rows)
-    fits: Fit = run_many(stack(programs), jax.random.wrap_key_data(jnp.asarray(keys)), Data(x, y))
+def _run_alike(
+    estimator: JaxEstimator, shape: Shape, programs: Sequence[Program], jobs: Sequence[Job]
+) -> list[Outcome]:
+    train, predict = (
+        estimator.compile(function, len(jobs[0].data.y), jobs[0].hints)
+        for function in (call_each, _predict_in_turn)
+    )
+    keys = jnp.asarray(np.stack([jax.random.key_data(job.key) for job in jobs]))
+    datas, offsets = zip(*(estimator.centred(job.data) for job in jobs), strict=True)
+    x = stack_padded([data.x for data in datas], shape.rows, shape.inputs)
+    y = stack_padded([data.y for data in datas], shape.rows)
+    fits: Fit = train(stack(programs), jax.random.wrap_key_data(keys), Data(x, y))
     points = stack_padded([job.points for job in jobs], len(jobs[0].points), shape.inputs)
     predictions, *details = jax.device_get(
-        (_predict_in_turn(fits.model, points), fits.diagnostics, fits.faults)
+        (predict(fits.model, points), fits.diagnostics, fits.faults)
     )
+    if any(offsets):
+        predictions = [row + offset for row, offset in zip(predictions, offsets, strict=True)]
 
     def entries(stacked: dict[Any, Any], row: int) -> dict[Any, Any]:
         return {name: a[row] if eqx.is_array(a) else a for name, a in stacked.items()}
@@ -72,7 +81,6 @@ def _run_alike(shape: Shape, programs: Sequence[Program], jobs: Sequence[Job]) -
     ]
 
 
-@eqx.filter_jit
 def _predict_in_turn(models: Any, points: Any) -> Any:
     """One model at a time, because a user's model may need much memory for so many points."""
     arrays, rest = eqx.partition(models, eqx.is_array)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import pandas as pd
@@ -10,17 +10,22 @@ import pandas as pd
 from dare import checks, devices
 from dare.checks import InputError
 from dare.estimators.base import Estimator
-from dare.estimators.foreign import as_estimator
 from dare.problems.base import Keys, Problem
-from dare.problems.regression import RegressionProblem
+from dare.problems.regression import RegressionDraw, RegressionProblem
 from dare.rates.rate import Rate
 from dare.rates.slope import Curve
+from dare.statuses import FLAWED, MEASURED
 from dare.sweeps.engine import sweep
+from dare.sweeps.plan import Experiment
 
 REPLICATES = 8
 WORTHWHILE = 0.9
 """A doubling helps if it surely lowers the risk, and to this share or less."""
-CAUSES = {"steps": "optimisation", "width": "capacity"}
+CAUSES = {"steps": "optimisation", "optimiser": "optimisation", "width": "capacity"}
+DOUBLED = 1.7
+"""A probe must take this many times the steps. Its length is partly chosen by the data."""
+LEVEL = 0.75
+"""A floor's squared bias keeps this share of its size while n grows fourfold."""
 
 
 class BiasVariance(NamedTuple):
@@ -35,6 +40,7 @@ class Change(NamedTuple):
 
     ratio: float
     interval: tuple[float, float]
+    what: str
 
 
 def bias_variance(
@@ -51,17 +57,22 @@ def bias_variance(
     checks.whole("the sample size n", n, checks.MIN_SIZE, checks.MAX_SIZE)
     if problem.fixed_target is None:
         problem = dataclasses.replace(problem, fixed_target=seed)
-    method, test = as_estimator(estimator), problem.draw(Keys(seed, 0), n).test
-    method.check(n, problem.inputs, problem.hints)
+    [method] = Experiment.of(problem, estimator, [n], replicates, seed).estimators.values()
+    test = cast(RegressionDraw, problem.replicate(Keys(seed, 0), n)).test
 
     def errors(keys: Keys) -> np.ndarray:
-        fit = method.fit(keys("fit"), problem.draw(keys, n).observe(n, method), problem.hints)
-        values = np.ravel(fit.model(test.x)).astype(float) - test.y
-        return values * np.nan if any(fit.faults.values()) else values
+        data = problem.replicate(keys, n).observe(n, method)
+        with method.isolated(keys("fit")):
+            fit = method.fit(keys("fit"), data, problem.hints)
+            values = np.ravel(fit.model(test.x)).astype(float) - test.y
+        failed = any(raised for (status, _), raised in fit.faults.items() if status not in FLAWED)
+        return values * np.nan if failed else values
 
     threads = devices.threads(method.memory(n, problem.inputs, problem.hints), batched=False)
     all_keys = (Keys(seed, replicate) for replicate in range(replicates))
-    stacked = np.array(list(devices.as_completed(errors, all_keys, threads)))
+    stacked = np.array(
+        list(devices.as_completed(errors, all_keys, 1 if method.runs_alone else threads))
+    )
     variance = stacked.var(axis=0, ddof=1).mean()
     return BiasVariance(
         float(np.mean(stacked.mean(axis=0) ** 2) - variance / replicates), float(variance)
@@ -73,9 +84,12 @@ class Diagnosis:
     """What limits a curve at its largest n.
 
     Attributes:
-        cause: `optimisation`, `capacity`, `a floor`, `n too small`, `unknown`, or None if the
-            rate is not slow and no doubling helps.
-        changes: What twice the `steps` and twice the `width` do to the risk.
+        cause: `training`, `optimisation`, `capacity`, `a floor`, `n too small`, `unknown`, or None
+            if the rate is not slow and no probe helps.
+        changes: What the probes do to the risk: twice the `steps`, twice the `width`, and the
+            default `optimiser`, as far as the estimator has them.
+        parts: Squared bias and variance at the largest n.
+        earlier_parts: The same at a quarter of that n, if the curve levels off.
         train_loss: The mean squared residual on the n samples. Far above `noise_variance` is
             underfitting, and far below it overfitting.
     """
@@ -86,17 +100,20 @@ class Diagnosis:
     parts: BiasVariance | None
     train_loss: float
     noise_variance: float
+    earlier_parts: BiasVariance | None = None
 
     def __str__(self) -> str:
         lines = [f"Likely cause: {self.cause}." if self.cause else "Nothing seems to hold it back."]
-        for what, (ratio, (low, high)) in self.changes.items():
-            lines.append(
-                f"Twice the {what} multiplies the risk by {ratio:.2f} [{low:.2f}, {high:.2f}]."
-            )
+        for ratio, (low, high), what in self.changes.values():
+            lines.append(f"{what} multiplies the risk by {ratio:.2f} [{low:.2f}, {high:.2f}].")
+        if not self.changes:
+            lines.append("No setting of this estimator was varied, so any of them may be at fault.")
         if self.parts:
             lines.append(
                 "On one target, squared bias is {:.3g} and variance {:.3g}.".format(*self.parts)
             )
+        if self.earlier_parts:
+            lines.append(f"At a quarter of n, squared bias is {self.earlier_parts[0]:.3g}.")
         if math.isfinite(self.train_loss):
             lines.append(
                 f"Training loss is {self.train_loss:.4g}, and σ² is {self.noise_variance:.4g}."
@@ -110,17 +127,17 @@ class Diagnosis:
     __repr__ = __str__
 
 
-def _change(before: pd.Series, after: pd.Series) -> Change:
+def _change(before: pd.Series, after: pd.Series, what: str) -> Change:
     pairs = pd.concat([before, after], axis=1, join="inner")
     if pairs.isna().any(axis=None):
-        return Change(math.nan, (math.nan, math.nan))
+        return Change(math.nan, (math.nan, math.nan), what)
     estimate = Curve.of(pairs).jackknife(lambda mean: np.log(mean[..., 1] / mean[..., 0]))
     low, high = np.exp(estimate.interval())
-    return Change(float(np.exp(estimate.value)), (float(low), float(high)))
+    return Change(float(np.exp(estimate.value)), (float(low), float(high)), what)
 
 
 def _risks(rows: pd.DataFrame) -> pd.Series:
-    return rows["risk"].where(rows["status"] == "ok").set_axis(rows["replicate"])
+    return rows["risk"].where(rows["status"].isin(MEASURED)).set_axis(rows["replicate"])
 
 
 def diagnose_rate(
@@ -131,29 +148,57 @@ def diagnose_rate(
     seed: int,
     progress: bool | None,
 ) -> Diagnosis:
-    """Doubles the steps and the width on the data of the first replicates, and names a cause."""
+    """Runs the estimator's probes on the data of the first replicates, and names a cause."""
     n = rate.sizes[-1]
     rows = rows[rows["n"] == n]
     replicates = min(max(len(rows), 2), REPLICATES)
+
+    def refit(variant: Estimator) -> pd.DataFrame:
+        return sweep(problem, variant, [n], replicates, seed, progress=progress).table
+
+    def steps_over_the_first(table: pd.DataFrame) -> float:
+        if "steps" not in table or "steps" not in rows:
+            return math.nan
+        return table["steps"].mean() / rows["steps"][rows["replicate"] < replicates].mean()
+
     changes = {}
-    for what, doubled in estimator.doubled(n, problem.hints).items():
-        probe = sweep(problem, doubled, [n], replicates, seed, progress=progress)
-        changes[what] = _change(_risks(rows), _risks(probe.table))
+    for name, variant in estimator.doubled(n, problem.hints).items():
+        table = refit(variant)
+        what = "The default optimiser" if name == "optimiser" else f"Twice the {name}"
+        if name == "steps":
+            # With twice the budget, a search that adapts its length may stop almost where it did.
+            if steps_over_the_first(table) < DOUBLED:
+                table = refit(variant.doubled(n, problem.hints)["steps"])
+            if math.isfinite(factor := steps_over_the_first(table)):
+                what = f"Taking {factor:.1f} times the steps"
+        changes[name] = _change(_risks(rows), _risks(table), what)
     helping = {
-        w: c.ratio for w, c in changes.items() if c.ratio <= WORTHWHILE and c.interval[1] < 1
+        name: c.ratio for name, c in changes.items() if c.ratio <= WORTHWHILE and c.interval[1] < 1
     }
-    slow = rate.theory is not None and rate.slope > rate.theory + rate.margin
-    cause: str | None
-    if slow and rate.explained_by_reference and not helping:
-        cause = "n too small"
-    elif helping:
-        cause = CAUSES[min(helping, key=helping.__getitem__)]
-    else:
-        cause = "a floor" if rate.stalls else "unknown" if slow else None
-    parts = None
+
+    parts = earlier = None
     if isinstance(problem, RegressionProblem) and not rate.failed:
         parts = bias_variance(problem, estimator, n=n, replicates=replicates, seed=seed)
+        if rate.stalls and not helping and (fewer := n // 4) >= rate.sizes[0]:
+            earlier = bias_variance(problem, estimator, n=fewer, replicates=replicates, seed=seed)
+    slow = rate.theory is not None and rate.slope > rate.theory + rate.margin
+    cause: str | None
+    if rate.cause == "training":
+        cause = "training"
+    elif helping:
+        cause = CAUSES[min(helping, key=helping.__getitem__)]
+    elif slow and rate.explained_by_reference:
+        cause = "n too small"
+    elif parts and earlier and not rate.flawed and _is_floor(parts, earlier, changes):
+        cause = "a floor"
+    else:
+        cause = "unknown" if slow or rate.stalls else None
     train_loss = rows["train_loss"].mean() if "train_loss" in rows else math.nan
-    return Diagnosis(
-        rate, cause, changes, parts, train_loss, getattr(problem, "noise", math.nan) ** 2
-    )
+    noise_variance = getattr(problem, "noise", math.nan) ** 2
+    return Diagnosis(rate, cause, changes, parts, train_loss, noise_variance, earlier)
+
+
+def _is_floor(parts: BiasVariance, earlier: BiasVariance, changes: dict[str, Change]) -> bool:
+    """Most of the risk is a bias that neither more samples nor any probe can lower."""
+    unmoved = all(change.ratio > WORTHWHILE for change in changes.values())
+    return unmoved and parts.squared_bias > max(parts.variance, LEVEL * earlier.squared_bias)

@@ -2,20 +2,24 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Iterable, Iterator
+import threading
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from dare import devices
+from dare import checks, devices
 from dare.catalogue import problem_class
+from dare.checks import Stopped
 from dare.rates.benchmarks import benchmarks
-from dare.sweeps import store
-from dare.sweeps.execute import run_locally, run_on_cluster
+from dare.sweeps import resume, store
+from dare.sweeps.cluster import run_on_cluster
+from dare.sweeps.execute import Done, run_locally
 from dare.sweeps.plan import METHODS, REPLICATES, SIZES, Cell, Experiment
 from dare.sweeps.progress import in_notebook, progress_bar
-from dare.sweeps.result import Result, publish, table_of
-from dare.sweeps.settings import machine, merge, settings_of
-from dare.sweeps.store import Row
+from dare.sweeps.result import Result
+from dare.sweeps.rows import current, publish, table_of
+from dare.sweeps.settings import machine, settings_of
+from dare.sweeps.store import Machine, Row
 
 
 class Interrupted(KeyboardInterrupt):
@@ -37,12 +41,13 @@ def sweep(
     client: Any = None,
     shard: tuple[int, int] = (1, 1),
     progress: bool | None = None,
+    retry_failed: bool = False,
 ) -> Result:
     """Fits every estimator to every problem, at every size, in every replicate.
 
     Estimators see the same data. A row depends only on the seed and on what it is, so more
     sizes or replicates change no other row. An interrupt raises `Interrupted`, except in a
-    notebook, where the finished fits are returned.
+    notebook, where the finished fits are returned. A fault of the machine raises `Stopped`.
 
     Args:
         problem: A problem, such as `Holder()`, or a list of them.
@@ -55,9 +60,18 @@ def sweep(
         client: A Dask client, or a scheduler's address, to run the fits on.
         shard: (i, k) runs only the i-th of k parts, for job arrays that share `out`.
         progress: Whether to show a bar. By default, in terminals and notebooks.
+        retry_failed: Runs the fits in `out` again whose status is not `ok`.
     """
     experiment = Experiment.of(problem, estimator, sizes, replicates, seed)
-    return run(experiment, out=out, client=client, shard=shard, progress=progress)
+    checks.flag("retry_failed", retry_failed)
+    return run(
+        experiment,
+        out=out,
+        client=client,
+        shard=shard,
+        progress=progress,
+        retry_failed=retry_failed,
+    )
 
 
 def adapt(
@@ -81,62 +95,108 @@ def run(
     client: Any = None,
     shard: tuple[int, int] = (1, 1),
     progress: bool | None = None,
+    retry_failed: bool = False,
+    will_report: bool = False,
 ) -> Result:
-    """`sweep` for an experiment that is already resolved."""
+    """`sweep` for an experiment that is already resolved.
+
+    A report in `out` is brought up to date, unless the run ends well and the caller `will_report`.
+    """
     experiment.cells(shard)  # Refuses a bad shard before the folder is made.
     folder = None if out is None else Path(out).expanduser()
-    if folder is not None:
-        store.update_settings(folder, lambda stored: merge(stored, experiment, folder)[0])
-    experiment, missing = outstanding(experiment, folder, shard)
-    tasks = experiment.tasks(missing, devices.cores() if client is None else len(missing))
-    costs = {min(task.cells): task.cost for task in tasks}
-    rows: list[Row] = []
-    done = run_locally(tasks) if client is None else run_on_cluster(tasks, client)
-    stopped = False
-    try:
-        with (
-            _recorder(folder if tasks else None, rows, client) as record,
-            progress_bar(len(missing), sum(costs.values()), progress) as advance,
-            contextlib.closing(done),
-        ):
-            for finished in done:
-                for row in finished:
-                    row |= benchmarks(experiment.problems[row["problem"]], row["n"])
-                record(finished)
-                advance(len(finished), costs[min(map(_cell, finished))])
-    except KeyboardInterrupt:
-        stopped = True
-    machines, rows = ([machine(client)], rows) if folder is None else publish(folder)
-    wanted = set(experiment.cells())
+    with contextlib.ExitStack() as stack:
+        if folder is None:
+            stored = resume.look_into(None, experiment)
+        else:
+            options = {"retry_failed": retry_failed, "progress": progress}
+            stored = stack.enter_context(resume.opened(folder, experiment, **options))  # type: ignore[arg-type]
+        experiment, standing = stored.experiment, stored.standing(retry_failed=retry_failed)
+        missing = [cell for cell in experiment.cells(shard) if cell not in standing]
+        recorder = stack.enter_context(_Recorder(folder, experiment, stored.rows))
+        interrupted, fault = False, None
+        try:
+            fault = _compute(experiment, missing, recorder.keep, client, progress)
+        except KeyboardInterrupt:
+            interrupted = True
+        finally:
+            machines, rows = recorder.everything()
+
+    wanted, held = set(experiment.cells()), current(rows)
     settings = settings_of(experiment)
-    table = table_of([row for row in rows if _cell(row) in wanted], settings)
-    result = Result(table, settings, machines, folder, experiment)
-    if stopped and not in_notebook():
+    table = table_of([row for cell, row in held.items() if cell in wanted], settings)
+    result = Result(table, settings, machines, folder, experiment, len(held) - len(table))
+    reported = will_report and not (interrupted or fault)
+    if folder and recorder.rows and not reported and (folder / "slopes.md").exists():
+        from dare.sweeps.outputs import write_report
+
+        write_report(result, folder)
+    if fault:
+        raise Stopped(f"stopped after {len(table)} fits, because {fault}", result)
+    if interrupted and not in_notebook():
         raise Interrupted(result)
     return result
 
 
-def outstanding(
-    experiment: Experiment, folder: Path | None, shard: tuple[int, int] = (1, 1)
-) -> tuple[Experiment, list[Cell]]:
-    """The experiment under the names that `folder` knows, and the rows that it lacks."""
-    done = set()
-    if folder is not None and (folder / "run.json").exists():
-        experiment = merge(store.read_settings(folder), experiment, folder)[1]
-        done = set(map(_cell, store.read_journal(folder)[1]))
-    return experiment, [cell for cell in experiment.cells(shard) if cell not in done]
-
-
-def _cell(row: Row) -> Cell:
-    return Cell(*(row[field] for field in Cell._fields))
-
-
-@contextlib.contextmanager
-def _recorder(
-    folder: Path | None, rows: list[Row], client: Any
-) -> Iterator[Callable[[list[Row]], None]]:
-    if folder is None:
-        yield rows.extend
+def _compute(
+    experiment: Experiment,
+    cells: list[Cell],
+    keep: Callable[[Done, Machine], None],
+    client: Any,
+    progress: bool | None,
+) -> str | None:
+    """Runs the fits of `cells`. Returns the fault of the machine that stopped them, if one did."""
+    tasks = experiment.tasks(cells, devices.cores() if client is None else len(cells))
+    costs = {
+        cell: cost for task in tasks for cell, cost in zip(task.cells, task.costs, strict=True)
+    }
+    if client is None:
+        here = machine()
+        ending = run_locally(tasks, lambda done: keep(done, here))
     else:
-        with store.journal(folder, machine(client)) as append:
-            yield append
+        ending = run_on_cluster(tasks, client, keep)
+    with (
+        progress_bar(len(cells), sum(costs.values()), progress) as advance,
+        contextlib.closing(ending),
+    ):
+        for done in ending:
+            if done.fault:
+                return done.fault
+            advance(len(done.rows), sum(costs[Cell.of(row)] for row in done.rows))
+    return None
+
+
+class _Recorder(contextlib.ExitStack):
+    """Keeps the rows that any thread hands it, in a journal for each kind of machine."""
+
+    def __init__(
+        self, folder: Path | None, experiment: Experiment, earlier: Mapping[Cell, Row]
+    ) -> None:
+        super().__init__()
+        self.folder, self.problems, self.earlier = folder, experiment.problems, earlier
+        self.rows: list[Row] = []
+        self.machines: list[Machine] = []
+        self._journals: list[Callable[[list[Row]], None]] = []
+        self._lock = threading.Lock()
+
+    def keep(self, done: Done, where: Machine) -> None:
+        if not done.rows:
+            return
+        with self._lock:
+            rows = [self._completed(row) for row in done.rows]
+            if where not in self.machines:
+                if self.folder:
+                    self._journals.append(self.enter_context(store.journal(self.folder, where)))
+                self.machines.append(where)
+            if self.folder:
+                self._journals[self.machines.index(where)](rows)
+            self.rows += rows
+
+    def _completed(self, row: Row) -> Row:
+        row = row | benchmarks(self.problems[row["problem"]], row["n"])
+        if replaced := self.earlier.get(Cell.of(row)):
+            row["retries"] = int(replaced.get("retries", 0)) + 1
+        return row
+
+    def everything(self) -> tuple[list[Machine], list[Row]]:
+        """The machines and rows of the whole run. A folder's table is brought up to date."""
+        return publish(self.folder) if self.folder else (self.machines, self.rows)

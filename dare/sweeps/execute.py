@@ -1,75 +1,107 @@
-"""Turns tasks into rows, on this machine or on a Dask cluster."""
+"""Turns tasks into rows on this machine."""
 
-import contextlib
-import itertools
+import dataclasses
 import math
-from collections.abc import Generator, Sequence
-from typing import Any, cast
+import re
+import threading
+from collections.abc import Callable, Generator, Iterator, Sequence
+from typing import Any, NamedTuple, cast
 
+import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray
-from threadpoolctl import threadpool_limits
 
 from dare import devices
-from dare.checks import InputError
 from dare.estimators.base import Fit, JaxEstimator
 from dare.problems.base import Draw, Keys
 from dare.problems.regression import RegressionDraw
+from dare.statuses import FLAWED
 from dare.sweeps.batches import Job, Outcome, run_batch
 from dare.sweeps.plan import Cell, Task
 from dare.sweeps.store import Row
+from dare.usercode.workers import Workers, helpers_for
+
+DEVICE_FAULT = re.compile(r"RESOURCE_EXHAUSTED|CUDA[_ ]ERROR|CU[A-Z]+_STATUS|out of memory", re.I)
+PROGRAM_FAULT = re.compile(r"callback|INVALID_ARGUMENT|UNIMPLEMENTED", re.I)
+ROUNDED = "rounded", "float32 is too coarse at the level of y; subtract it, or enable JAX's x64"
 
 
-def run_task(task: Task) -> list[Row]:
-    """A row for every cell. An exception from an estimator becomes a row with its cause."""
-    draws = _draws(task)
-    try:
-        return (_fit_together if task.batched else _fit_in_turn)(task, draws)
-    except Exception as error:
-        if _is_the_machines(error):
-            raise
-        if len(task.cells) > 1:
-            alone = (task._replace(cells=[cell], repeats=0) for cell in task.cells)
-            return [row for each in alone for row in run_task(each)]
-        reason = f"{type(error).__name__}: {error}"[:500]
-        return [{**task.cells[0]._asdict(), "risk": math.nan, "status": "error", "reason": reason}]
+class Done(NamedTuple):
+    """The rows of a task. If a fault of the machine cut it short, `fault` describes that."""
+
+    rows: list[Row]
+    fault: str | None = None
+
+
+def run_task(task: Task, stop: threading.Event | None = None) -> Done:
+    """A row for every cell, until `stop` is set. An estimator's exception becomes a row."""
+    draws = draws_of(task)
+    rows: list[Row] = []
+    pending = [task]
+    while pending and not (stop and stop.is_set()):
+        part, before = pending.pop(), len(rows)
+        try:
+            for row in (_fit_together if part.batched else _fit_in_turn)(part, draws):
+                rows.append(row)
+                if stop and stop.is_set():
+                    break
+        except Exception as error:
+            reason = f"{type(error).__name__}: {error}"[:500]
+            if _is_the_machines(error):
+                return Done(_with_digests(rows, draws), f"the machine failed ({reason})")
+            if len(part.cells) == 1:
+                failure = {"risk": math.nan, "status": "error", "reason": reason}
+                rows.append(part.cells[0]._asdict() | failure)
+            else:
+                # Only running the rest one by one tells which of them is at fault.
+                finished = set(map(Cell.of, rows[before:]))
+                rest = [cell for cell in reversed(part.cells) if cell not in finished]
+                pending += [part.only(cell) for cell in rest]
+    return Done(_with_digests(rows, draws))
 
 
 def _is_the_machines(error: Exception) -> bool:
-    """A lack of memory or a GPU's fault says nothing about the fit, so it must not be stored."""
-    signs = "RESOURCE_EXHAUSTED", "CUDA_ERROR"
-    return isinstance(error, MemoryError) or any(sign in str(error) for sign in signs)
+    """A lack of memory or a device's fault says nothing about the fit, so it is not stored."""
+    if isinstance(error, jax.errors.JaxRuntimeError) and not PROGRAM_FAULT.search(str(error)):
+        return True
+    return isinstance(error, MemoryError) or bool(DEVICE_FAULT.search(str(error)))
 
 
-def _draws(task: Task) -> dict[Cell, Any]:
+def draws_of(task: Task) -> dict[Cell, Any]:
     """Each cell's replicate. Nested sizes share the draw of the largest."""
-    drawn: dict[Any, Draw] = {}
+    drawn: dict[Cell, Draw] = {}
     draws = {}
     for cell in sorted(task.cells, key=lambda cell: -cell.n):
         problem = task.problems[cell.problem]
         owner = cell._replace(n=0) if problem.nested else cell
         if owner not in drawn:
-            drawn[owner] = problem.draw(Keys(task.seed, cell.replicate), cell.n)
+            drawn[owner] = problem.replicate(Keys(task.seed, cell.replicate), cell.n)
         draws[cell] = drawn[owner]
     return draws
+
+
+def _with_digests(rows: list[Row], draws: dict[Cell, Draw]) -> list[Row]:
+    return [row | {"data": draws[Cell.of(row)].digest(row["n"])} for row in rows]
 
 
 def _fit_keys(task: Task) -> dict[int, PRNGKeyArray]:
     return {r: Keys(task.seed, r)("fit") for r in {cell.replicate for cell in task.cells}}
 
 
-def _fit_in_turn(task: Task, draws: dict[Cell, Draw]) -> list[Row]:
-    keys, rows = _fit_keys(task), []
+def _fit_in_turn(task: Task, draws: dict[Cell, Draw]) -> Iterator[Row]:
+    keys, estimator = _fit_keys(task), task.estimator
     for name, problem in task.problems.items():
         cells = [cell for cell in task.cells if cell.problem == name]
-        datas = [draws[cell].observe(cell.n, task.estimator) for cell in cells]
-        fits = task.estimator.fit_group([keys[c.replicate] for c in cells], datas, problem.hints)
-        for cell, fit in zip(cells, fits, strict=True):
-            rows.append(row_of(cell, draws[cell].score(fit.model), fit))
-    return rows
+        datas = [draws[cell].observe(cell.n, estimator) for cell in cells]
+        fits = estimator.fit_group([keys[cell.replicate] for cell in cells], datas, problem.hints)
+        for cell in cells:
+            with estimator.isolated(keys[cell.replicate]) as warned:
+                fit = next(fits)
+                scores = draws[cell].score(fit.model)
+            yield row_of(cell, scores, fit.with_warnings(warned))
 
 
-def _fit_together(task: Task, draws: dict[Cell, RegressionDraw]) -> list[Row]:
+def _fit_together(task: Task, draws: dict[Cell, RegressionDraw]) -> Iterator[Row]:
     with devices.on_host():
         keys = _fit_keys(task)
     jobs = [
@@ -82,51 +114,70 @@ def _fit_together(task: Task, draws: dict[Cell, RegressionDraw]) -> list[Row]:
         for cell in task.cells
     ]
     outcomes = run_batch(cast(JaxEstimator, task.estimator), jobs + jobs[-1:] * task.repeats)
-    return [
-        row_of(cell, draws[cell].score_predictions(outcome.predictions), outcome)
-        for cell, outcome in zip(task.cells, outcomes, strict=False)
-    ]
+    for cell, outcome in zip(task.cells, outcomes, strict=False):
+        yield row_of(cell, draws[cell].score_predictions(outcome.predictions), outcome)
 
 
 def row_of(cell: Cell, scores: dict[str, float], fit: Fit | Outcome) -> Row:
-    """A fit's row, with its status."""
+    """A fit's row. Its status is its first failure, or else its first flaw."""
     faults = [fault for fault, raised in fit.faults.items() if raised]
     if not math.isfinite(scores["risk"]):
         faults.append(("diverged", "the predictions are not finite"))
-    status, reason = faults[0] if faults else ("ok", None)
+    # Rounding to steps of s adds s²/12 to the risk. Here that is over a thousandth of it.
+    scores = dict(scores)
+    if scores.pop("rounding_step", 0.0) ** 2 > 0.012 * scores["risk"] > 0:
+        faults.append(ROUNDED)
+    status, reason = min(faults, key=lambda fault: fault[0] in FLAWED, default=("ok", None))
     diagnostics = {name: np.asarray(value).item() for name, value in fit.diagnostics.items()}
     outcome = {"risk": scores["risk"], "status": status, "reason": reason}
     return {**cell._asdict(), **outcome, **scores, **diagnostics}
 
 
-def run_locally(tasks: Sequence[Task]) -> Generator[list[Row], None, None]:
-    """The rows of each task as it ends, using as many cores as memory allows."""
-    if not tasks:
-        return
-    need, batched = max(task.memory for task in tasks), any(task.batched for task in tasks)
-    yield from devices.as_completed(run_task, tasks, devices.threads(need, batched=batched))
+def run_locally(
+    tasks: Sequence[Task], keep: Callable[[Done], None] = lambda _: None
+) -> Generator[Done, None, None]:
+    """Each task's rows as it ends, using as many cores as memory allows.
+
+    `keep` is called first, on the task's own thread. So it also gets the rows that end while an
+    interrupt or an error is waiting for the running fits.
+    """
+    stop = threading.Event()
+
+    def on_threads(work: Callable[[Any], Done | None], items: Any, threads: int) -> Iterator[Done]:
+        def kept(item: Any) -> Done:
+            done = work(item) or Done([])
+            keep(done)
+            return done
+
+        return devices.as_completed(kept, items, threads, stop)
+
+    if shared := [task for task in tasks if not task.estimator.runs_alone]:
+        need, batched = max(task.memory for task in shared), any(task.batched for task in shared)
+        threads = devices.threads(need, batched=batched)
+        yield from on_threads(lambda task: run_task(task, stop), shared, threads)
+    if alone := [task for task in tasks if task.estimator.runs_alone]:
+        helpers = helpers_for(max(task.memory for task in alone), len(alone))
+        code = list({id(p): p for t in alone for p in (t.estimator, *t.problems.values())}.values())
+        with Workers(
+            _Numbered(alone, stop),
+            code,
+            helpers,
+            kind=lambda index: alone[index].cells[0].curve,
+            same=lambda first, second: repr(first) == repr(second),
+            stop=stop,
+        ) as workers:
+            yield from on_threads(workers, range(len(alone)), helpers + 1)
 
 
-def _run_remotely(task: Task) -> list[Row]:
-    threadpool_limits(1)
-    return run_task(task)
+@dataclasses.dataclass
+class _Numbered:
+    """Runs a task by its index, so that a helper is sent the user's code only once."""
 
+    tasks: Sequence[Task]
+    stop: threading.Event | None = None
 
-def run_on_cluster(tasks: Sequence[Task], client: Any) -> Generator[list[Row], None, None]:
-    """The same on a Dask client or a scheduler's address. Dask reruns what a lost worker held."""
-    try:
-        import distributed
-    except ImportError:
-        raise InputError("a cluster needs Dask; install this project's extra 'dask'") from None
+    def __call__(self, index: int) -> Done:
+        return run_task(self.tasks[index], self.stop)
 
-    with contextlib.ExitStack() as stack:
-        if isinstance(client, str):
-            client = stack.enter_context(
-                distributed.Client(client, set_as_default=False, timeout=10)
-            )
-        waiting = (client.submit(_run_remotely, task, pure=False) for task in tasks)
-        running = distributed.as_completed(list(itertools.islice(waiting, 2048)), loop=client.loop)
-        stack.callback(lambda: client.cancel(list(running.futures)))
-        for future in running:
-            yield future.result()
-            running.update(list(itertools.islice(waiting, 1)))
+    def __reduce__(self) -> Any:
+        return _Numbered, (self.tasks,)

@@ -9,13 +9,14 @@ from dare.report.plots import COLUMN, PAPER, literal, plot_atlas, plot_terms, ra
 from dare.sweeps.result import Result
 from dare.sweeps.store import replace
 
+SUFFIXES = ".png", ".pdf"
 MAX_CURVES = 24
 """More than this would be unreadable in one picture, so only the atlas is drawn."""
 
 
 def save(figure: Figure, stem: Path) -> list[Path]:
     """Writes a PNG and a PDF."""
-    paths = [stem.with_suffix(suffix) for suffix in (".png", ".pdf")]
+    paths = [stem.with_suffix(suffix) for suffix in SUFFIXES]
     for path in paths:
         replace(path, render(figure, path.suffix[1:]))
         figure.set_layout_engine("none")
@@ -28,7 +29,7 @@ def write_report(result: Result, folder: Path) -> list[Path]:
     if not summary.rates:
         return []
     folder.mkdir(parents=True, exist_ok=True)
-    replace(folder / "slopes.md", summary.markdown())
+    replace(folder / "slopes.md", summary.markdown([result.scope(), *result.caveats()]))
     replace(folder / "slopes.tex", summary.latex())
     replace(folder / "methods.txt", result.methods() + "\n")
     if len(summary.rates) <= MAX_CURVES:
@@ -45,4 +46,8 @@ def write_report(result: Result, folder: Path) -> list[Path]:
             plot_terms(result.rows(name), figures["terms"].subplots()).set_title(
                 literal(name), wrap=True
             )
+    for name in {"rates", "atlas", "terms"} - figures.keys() if folder == result.folder else ():
+        # A figure of an earlier report would disagree with this one.
+        for suffix in SUFFIXES:
+            (folder / name).with_suffix(suffix).unlink(missing_ok=True)
     return [path for name, figure in figures.items() for path in save(figure, folder / name)]

@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -16,6 +16,8 @@ from dare.checks import InputError
 from dare.estimators.base import Estimator, JaxEstimator, Shape
 from dare.estimators.foreign import as_estimator
 from dare.problems.base import Hints, Keys, Problem
+from dare.usercode.compilation import forget_stale_traces
+from dare.usercode.survey import survey
 
 SIZES = tuple(2**k for k in range(8, 15))
 REPLICATES = 16
@@ -35,6 +37,14 @@ class Cell(NamedTuple):
     n: int
     replicate: int
 
+    @staticmethod
+    def of(row: Mapping[str, Any]) -> "Cell":
+        return Cell(*(row[field] for field in Cell._fields))
+
+    @property
+    def curve(self) -> tuple[str, str]:
+        return self.problem, self.estimator
+
 
 class Task(NamedTuple):
     """Fits of one estimator that run together.
@@ -49,27 +59,38 @@ class Task(NamedTuple):
     repeats: int = 0
 
     @property
+    def costs(self) -> list[float]:
+        """A rough guess of each fit's seconds."""
+        return self._for_each_fit(self.estimator.cost)
+
+    @property
     def cost(self) -> float:
-        return sum(self._for_each_fit(self.estimator.cost))
+        return sum(self.costs)
 
     @property
     def batched(self) -> bool:
         """Whether the fits run all at once."""
-        return _batched(self.estimator)
+        return is_batched(self.estimator)
 
     @property
     def memory(self) -> float:
         largest = max(self._for_each_fit(self.estimator.memory))
         return largest * (len(self.cells) if self.batched else 1)
 
-    def _for_each_fit(self, guess: Callable[[int, int, Hints], float]) -> Iterator[float]:
-        counts = collections.Counter((cell.problem, cell.n) for cell in self.cells)
-        for (name, n), count in counts.items():
-            problem = self.problems[name]
-            yield from [guess(n, problem.inputs, problem.hints)] * count
+    def only(self, cell: Cell) -> "Task":
+        """The task of one of its fits."""
+        return Task({cell.problem: self.problems[cell.problem]}, self.estimator, self.seed, [cell])
+
+    def _for_each_fit(self, guess: Callable[[int, int, Hints], float]) -> list[float]:
+        @functools.cache
+        def at(name: str, n: int) -> float:
+            return guess(n, self.problems[name].inputs, self.problems[name].hints)
+
+        return [at(cell.problem, cell.n) for cell in self.cells]
 
 
-def _batched(estimator: Estimator) -> bool:
+def is_batched(estimator: Estimator) -> bool:
+    """Whether its fits run many at a time on this machine."""
     return devices.batching() and isinstance(estimator, JaxEstimator)
 
 
@@ -109,10 +130,14 @@ class Experiment:
             int(seed),
         )
         experiment._check_pairs()
+        for each in estimators:
+            each.refresh(experiment.sizes[0], problems[0].inputs)
         return experiment
 
     def _check_pairs(self) -> None:
         for problem in self.problems.values():
+            if not problem.built_in:
+                forget_stale_traces(survey(problem))
             problem.check(Keys(self.seed, 0))
             for name, estimator in self.estimators.items():
                 if estimator.setting != problem.setting:
@@ -146,14 +171,19 @@ class Experiment:
         """Groups `cells`. The sizes of a replicate share one draw, if that leaves no worker idle."""
         plenty = len({cell._replace(n=0) for cell in cells}) >= 8 * workers
         groups, to_batch = collections.defaultdict(list), collections.defaultdict(list)
-        for cell in cells:
+        alone = {name for name, estimator in self.estimators.items() if estimator.runs_alone}
+        # Helpers prove themselves on the first task of a curve, so that is its cheapest fit.
+        openers: dict[tuple[str, str], Cell] = {}
+        for cell in sorted(cells, key=lambda cell: (cell.n, cell.replicate)):
             problem, estimator = self.problems[cell.problem], self.estimators[cell.estimator]
-            if _batched(estimator):
+            if is_batched(estimator):
                 to_batch[cell.estimator].append(cell)
+            elif cell.estimator in alone and cell.curve not in openers:
+                openers[cell.curve] = cell
             else:
                 together = problem.nested and (plenty or estimator.shares_sizes)
                 groups[cell._replace(n=0) if together else cell].append(cell)
-        tasks = [self._task(group) for group in groups.values()]
+        tasks = [self.task(group) for group in groups.values()]
         tasks.sort(key=lambda task: (task.cells[0].replicate, -task.cost))
         batches = [task for group in to_batch.values() for task in self._batches(group)]
         # While the first compiled task compiles, the other workers run what needs no compiler.
@@ -161,9 +191,11 @@ class Experiment:
         compiled = [task for task in tasks if isinstance(task.estimator, JaxEstimator)]
         others = [task for task in tasks if not isinstance(task.estimator, JaxEstimator)]
         early = len(others) - len(others) // 4
-        return batches + compiled[:1] + others[:early] + compiled[1:] + others[early:]
+        first = batches + [self.task([cell]) for cell in openers.values()]
+        return first + compiled[:1] + others[:early] + compiled[1:] + others[early:]
 
-    def _task(self, cells: list[Cell], repeats: int = 0) -> Task:
+    def task(self, cells: list[Cell], repeats: int = 0) -> Task:
+        """The task of some cells of one estimator."""
         problems = {cell.problem: self.problems[cell.problem] for cell in cells}
         return Task(problems, self.estimators[cells[0].estimator], self.seed, cells, repeats)
 
@@ -185,11 +217,11 @@ class Experiment:
             by_shape[about(cell.problem, cell.n)[0]].append(cell)
         batches = []
         for group in by_shape.values():
-            need = self._task(group).memory / len(group)
+            need = self.task(group).memory / len(group)
             size = devices.chunk_size(need, len(group), most=LARGEST_BATCH)
             for turn, start in enumerate(range(0, len(group), size)):
                 chunk = group[start : start + size]
-                batches.append((turn, self._task(chunk, repeats=size - len(chunk))))
+                batches.append((turn, self.task(chunk, repeats=size - len(chunk))))
         return [task for _, task in sorted(batches, key=lambda pair: pair[0])]
 
     def memory(self) -> float:

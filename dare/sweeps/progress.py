@@ -19,7 +19,7 @@ def in_notebook() -> bool:
 
 @contextlib.contextmanager
 def progress_bar(
-    fits: int, cost: float, show: bool | None
+    fits: int, cost: float, show: bool | None, what: str = "fits"
 ) -> Iterator[Callable[[int, float], None]]:
     """A function to call with the fits, and their guessed cost, that have just ended."""
     started = logged = time.monotonic()
@@ -28,13 +28,15 @@ def progress_bar(
 
         def advance(count: int, price: float) -> None:
             nonlocal done, spent, logged
+            if not count:
+                return
             done, spent, now = done + count, spent + price, time.monotonic()
             left = datetime.timedelta(seconds=round((now - started) * max(cost / spent - 1, 0)))
             due = now - logged > LOG_EVERY or done == fits
             logged = now if due else logged
-            draw(spent / cost, f"{done}/{fits} fits, {left} left", due)
+            draw(spent / cost, f"{done}/{fits} {what}, {left} left", due)
 
-        draw(0.0, f"0/{fits} fits", True)
+        draw(0.0, f"0/{fits} {what}", True)
         yield advance
 
 

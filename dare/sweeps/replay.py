@@ -1,20 +1,23 @@
 """Runs one fit of a sweep again, alone."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import pandas as pd
 from threadpoolctl import threadpool_limits
 
 import dare
-from dare import checks
+from dare import checks, devices
 from dare.catalogue import ESTIMATORS, METHODS, PROBLEMS, SCENARIOS
 from dare.checks import InputError
-from dare.problems.base import Draw, Keys
-from dare.sweeps.execute import Row, row_of
+from dare.estimators.base import Estimator
+from dare.problems.base import Draw, Keys, Problem
+from dare.sweeps import recheck
+from dare.sweeps.execute import row_of
 from dare.sweeps.identity import describe
 from dare.sweeps.plan import Experiment
+from dare.sweeps.store import Machine, Row, Settings
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,19 +47,47 @@ def replay(problem: Any, estimator: Any, *, n: int, replicate: int = 0, seed: in
     cell = experiment.cells()[0]._replace(replicate=replicate)
     keys = Keys(seed, replicate)
     with threadpool_limits(1):
-        draw = problem.draw(keys, n)
+        draw = problem.replicate(keys, n)
         data = draw.observe(n, estimator)
-        fit = estimator.fit(keys("fit"), data, problem.hints)
-        history = pd.DataFrame(fit.history).dropna(how="any")
-        return Replay(data, fit.model, history, row_of(cell, draw.score(fit.model), fit), draw)
+        with estimator.isolated(keys("fit")) as warned:
+            fit = estimator.fit(keys("fit"), data, problem.hints)
+            scores = draw.score(fit.model)
+    history = pd.DataFrame(fit.history).dropna(how="any")
+    return Replay(data, fit.model, history, row_of(cell, scores, fit.with_warnings(warned)), draw)
 
 
-def rebuild(description: Mapping[str, Any], settings: Mapping[str, Any]) -> Any:
-    """A built-in problem or estimator from its stored description."""
-    if settings["dare"] != dare.__version__:
+def replay_row(
+    problem: Problem,
+    estimator: Estimator,
+    n: int,
+    replicate: int,
+    settings: Settings,
+    machines: Sequence[Machine],
+    stored: Row | None,
+) -> Replay:
+    """`replay` for a cell of a run. It is refused unless it gives the `stored` row again."""
+    numerics = devices.numerics() | {"jax_enable_x64": settings["x64"]} | settings.get("jax", {})
+
+    def again() -> Replay:
+        with devices.using(numerics):
+            return replay(problem, estimator, n=n, replicate=replicate, seed=settings["seed"])
+
+    fit = again()
+    upgraded = any(each["versions"]["dare"] != dare.__version__ for each in machines)
+    tolerance = recheck.tolerance(estimator, machines, changed=upgraded)
+    # On another machine a built-in network may end far away with nothing wrong.
+    if stored is None or (tolerance == recheck.CHAOTIC and estimator.built_in and problem.built_in):
+        return fit
+    if difference := recheck.lasting_difference(stored, fit.row, lambda: again().row, tolerance):
         raise InputError(
-            f"this run was made by dare {settings['dare']}; install that to repeat its fits"
+            f"this fit no longer gives the run's row: {difference}. Your code, a value or a file "
+            "that it reads, or the version of a package has changed; run the sweep again"
         )
+    return fit
+
+
+def rebuild(description: Mapping[str, Any]) -> Any:
+    """A built-in problem or estimator from its stored description."""
     built_in = (*PROBLEMS.values(), *SCENARIOS.values(), *ESTIMATORS.values(), *METHODS.values())
     classes = {describe(cls)["class"]: cls for cls in built_in}
     fields = {key: value for key, value in description.items() if key != "class"}
@@ -67,6 +98,6 @@ def rebuild(description: Mapping[str, Any], settings: Mapping[str, Any]) -> Any:
     if description["class"] not in classes or nested:
         raise InputError(
             "a run does not store your own functions or objects; call dare.sweep again with the "
-            "same arguments, which computes nothing new, and use its result"
+            "same arguments, which only checks the stored fits, and use its result"
         )
     return classes[description["class"]](**fields)

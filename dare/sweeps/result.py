@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,9 +15,10 @@ from dare.checks import InputError
 from dare.rates.rate import Comparison, Rate, compare_rates, fit_rate
 from dare.rates.risks import Window
 from dare.report.methods import methods_paragraph
-from dare.report.tables import Summary, csv_text
-from dare.sweeps import store
-from dare.sweeps.store import Row, Settings
+from dare.report.tables import Summary
+from dare.statuses import MEASURED
+from dare.sweeps.rows import read_run, table_of
+from dare.sweeps.store import Machine, Settings
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -25,8 +26,6 @@ if TYPE_CHECKING:
     from dare.sweeps.diagnosis import Diagnosis
     from dare.sweeps.plan import Experiment
     from dare.sweeps.replay import Replay
-
-LEADING = ["estimator", "n", "replicate", "risk", "status", "reason", "problem"]
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -38,13 +37,15 @@ class Result:
         settings: The resolved experiment.
         machines: The device and the package versions of each process that added fits.
         folder: Where the run is stored, if it is.
+        beyond: How many more fits the folder holds, which this experiment did not ask for.
     """
 
     table: pd.DataFrame
     settings: Settings
-    machines: list[dict[str, Any]]
+    machines: list[Machine]
     folder: Path | None = None
     experiment: "Experiment | None" = None
+    beyond: int = 0
 
     @functools.cached_property
     def curves(self) -> dict[str, tuple[str, str]]:
@@ -83,8 +84,12 @@ class Result:
     def rate(self, name: str | None = None, **options: Any) -> Rate:
         """The rate of one curve. The options are `fit_rate`'s: `window`, `margin` and `column`."""
         problem = self.settings["problems"][self.locate(name)[0]]
-        rate = fit_rate(self.rows(name), **{"theory": problem["theory"], **options})
-        return dataclasses.replace(rate, ambient_theory=problem["ambient_theory"])
+        rows = self.rows(name)
+        rate = fit_rate(rows, **{"theory": problem["theory"], **options})
+        low, high = options.get("window") or (None, None)
+        sizes = [n for n in self.settings["sizes"] if (low or 0) <= n <= (high or math.inf)]
+        missing = len(sizes) * self.settings["replicates"] - int(rows["n"].isin(sizes).sum())
+        return dataclasses.replace(rate, ambient_theory=problem["ambient_theory"], missing=missing)
 
     def summary(self, **options: Any) -> "Summary":
         """The rates of all curves, to print or to export."""
@@ -101,7 +106,7 @@ class Result:
 
         It is NaN wherever a fit failed or a problem has not been run.
         """
-        risks = self.table["risk"].where(self.table["status"] == "ok")
+        risks = self.table["risk"].where(self.table["status"].isin(MEASURED))
         groups = risks.groupby([self.table[name] for name in ("n", "estimator", "problem")])
         means = groups.mean().where(groups.count() == groups.size()).unstack("problem")
         means = means.reindex(columns=list(self.settings["problems"]))
@@ -121,13 +126,17 @@ class Result:
 
     def methods(self) -> str:
         """A paragraph for a paper that says how the numbers were made."""
-        return methods_paragraph(self.settings, self.machines, self.table)
+        return methods_paragraph(self.settings, self.machines, self.table, self.missing)
 
     def replay(self, name: str | None = None, *, n: int, replicate: int = 0) -> "Replay":
         """Runs one fit again, alone, and returns its data, its model and its training curve."""
-        from dare.sweeps.replay import replay
+        from dare.sweeps.replay import replay_row
 
-        return replay(*self._parts(name), n=n, replicate=replicate, seed=self.settings["seed"])
+        rows = self.rows(name)
+        stored = rows[(rows["n"] == n) & (rows["replicate"] == replicate)].to_dict("records")
+        return replay_row(
+            *self._parts(name), n, replicate, self.settings, self.machines, next(iter(stored), None)
+        )
 
     def diagnose(self, name: str | None = None, *, progress: bool | None = None) -> "Diagnosis":
         """Runs more fits at the largest n to find out what limits a curve."""
@@ -135,6 +144,9 @@ class Result:
 
         problem, estimator = self._parts(name)
         seed, rows = self.settings["seed"], self.rows(name)
+        # The new fits are compared with these rows, so the code must still give them.
+        for cell in rows[rows["status"] == "ok"].head(1).itertuples():
+            self.replay(name, n=int(cell.n), replicate=int(cell.replicate))
         return diagnose_rate(self.rate(name), rows, problem, estimator, seed, progress)
 
     def _parts(self, name: str | None) -> tuple[Any, Any]:
@@ -144,18 +156,31 @@ class Result:
         if self.experiment:
             return self.experiment.problems[problem], self.experiment.estimators[estimator]
         described = self.settings["problems"][problem]["settings"]
-        return rebuild(described, self.settings), rebuild(
-            self.settings["estimators"][estimator], self.settings
-        )
+        return rebuild(described), rebuild(self.settings["estimators"][estimator])
 
     def __str__(self) -> str:
         return "\n".join([str(self.summary()), *self.caveats()])
 
     __repr__ = __str__
 
+    def scope(self) -> str:
+        """The sizes, the replicates and the seed that were asked for, in a sentence."""
+        sizes, replicates, seed = (self.settings[key] for key in ("sizes", "replicates", "seed"))
+        return f"n = {sizes[0]} to {sizes[-1]}, {replicates} replicates, seed {seed}."
+
     def caveats(self) -> list[str]:
         """What is true of the whole run and must be said beside its rates."""
         lines = [f"Unfinished: {self.missing} fits have not been run."] if self.missing else []
+        if self.beyond:
+            lines.append(
+                f"The folder holds {self.beyond} more fits, which were not asked for and are left "
+                "out here. `dare fit` on the folder reports them all."
+            )
+        for column, what in ("warning", "warned"), ("retries", "were retried after failing"):
+            if column in self.table:
+                for estimator, rows in self.table.dropna(subset=column).groupby("estimator"):
+                    example = f": {rows[column].iloc[0]}" if column == "warning" else "."
+                    lines.append(f"{estimator}: {len(rows)} fits {what}{example}")
         failed = self.table[self.table["status"] != "ok"]
         for (estimator, status), rows in failed.groupby(["estimator", "status"], sort=False):
             lines.append(
@@ -173,34 +198,8 @@ class Result:
         return summary.html(self.caveats()) + (inline_image(summary.rates) if summary.rates else "")
 
 
-def table_of(rows: Sequence[Row], settings: Mapping[str, Any]) -> pd.DataFrame:
-    """Rows as a table, each once, in an order that does not depend on when they ended."""
-    places = {
-        part: {name: i for i, name in enumerate(settings[part])}
-        for part in ("problems", "estimators")
-    }
-
-    def place(row: Row) -> tuple[int, ...]:
-        curve = places["problems"][row["problem"]], places["estimators"][row["estimator"]]
-        return *curve, row["n"], row["replicate"]
-
-    first = {place(row): row for row in reversed(rows)}
-    table = pd.DataFrame([first[key] for key in sorted(first)])
-    return table.reindex(columns=LEADING + sorted(set(table.columns) - set(LEADING)))
-
-
 def load(folder: str | os.PathLike[str]) -> Result:
     """Opens a stored run, finished or not. It runs no code from the folder."""
     folder = Path(folder).expanduser()
-    # Settings are written before rows, so reading them after rows finds every name.
-    machines, rows = store.read_journal(folder)
-    settings = store.read_settings(folder)
+    machines, rows, settings = read_run(folder)
     return Result(table_of(rows, settings), settings, machines, folder)
-
-
-def publish(folder: Path) -> tuple[list[dict[str, Any]], list[Row]]:
-    """Brings `risks.csv` up to date with the journal, and returns the journal."""
-    with store.lock(folder):
-        machines, rows = store.read_journal(folder)
-        store.replace(folder / "risks.csv", csv_text(table_of(rows, store.read_settings(folder))))
-    return machines, rows

@@ -1,31 +1,59 @@
 """The resolved experiment as `run.json` holds it, and the rule for extending a stored one."""
 
 import dataclasses
+import functools
+import hashlib
 import importlib.metadata
 import platform
 from pathlib import Path
-from typing import Any
 
 import jax
+import numpy as np
 
 import dare
 from dare import devices
 from dare.checks import InputError
 from dare.sweeps.identity import describe, differences
 from dare.sweeps.plan import Experiment
-from dare.sweeps.store import Settings
+from dare.sweeps.store import Machine, Settings
+from dare.usercode.survey import source_digest
 
-PACKAGES = "jax", "jaxlib", "optax", "equinox", "numpy", "scipy", "pandas"
+PACKAGES = "jax", "jaxlib", "optax", "equinox", "numpy", "scipy", "pandas", "scikit-learn"
+ROUNDING = "jax", "jaxlib", "optax", "numpy", "scipy"
+"""The packages whose versions decide how a result is rounded."""
 
 
-def machine(client: Any) -> dict[str, Any]:
-    """Where fits are computed, and with what."""
-    versions = {name: importlib.metadata.version(name) for name in PACKAGES}
+def release() -> str:
+    """The version of dare, with a hash that tells apart the commits of one version."""
+    return f"{dare.__version__}+{source_digest()}"
+
+
+def machine() -> Machine:
+    """Where fits are computed, and with what. Machines with one `arithmetic` round alike."""
+    versions = {"dare": dare.__version__, "python": platform.python_version(), **_versions()}
+    instructions = np.show_config(mode="dicts").get("SIMD Extensions", {}).get("found")
+    rounding = [versions[name] for name in ROUNDING], devices.current().device_kind
+    arithmetic = repr((platform.system(), platform.machine(), _processor(), instructions, rounding))
     return {
-        "device": devices.describe() if client is None else "a Dask cluster",
+        "device": devices.describe(),
         "platform": platform.platform(),
-        "versions": {"dare": dare.__version__, "python": platform.python_version(), **versions},
+        "versions": versions,
+        "arithmetic": hashlib.sha256(arithmetic.encode()).hexdigest()[:16],
     }
+
+
+@functools.cache
+def _versions() -> dict[str, str]:
+    return {name: importlib.metadata.version(name) for name in PACKAGES}
+
+
+@functools.cache
+def _processor() -> str:
+    """Its model, by which compilers and BLAS choose their code."""
+    if not (path := Path("/proc/cpuinfo")).exists():
+        return platform.processor()
+    lines = path.read_text().partition("\n\n")[0].splitlines()
+    return str([line for line in lines if line.startswith(("model", "cpu family", "CPU part"))])
 
 
 def settings_of(experiment: Experiment) -> Settings:
@@ -42,6 +70,7 @@ def settings_of(experiment: Experiment) -> Settings:
         "dare": dare.__version__,
         "seed": experiment.seed,
         "x64": bool(jax.enable_x64.value),
+        "jax": devices.numerics(),
         "sizes": list(experiment.sizes),
         "replicates": experiment.replicates,
         "problems": problems,
@@ -55,7 +84,7 @@ def merge(
     """The settings of both together, and the experiment under the names already stored.
 
     Sizes, replicates and estimators may be added or left out, and so may problems, but not both
-    at once. Any other difference is another experiment, and is refused.
+    at once. Any other difference in the settings is another experiment, and is refused.
     """
     new = settings_of(experiment)
     if stored is None:
@@ -63,7 +92,8 @@ def merge(
     known = stored["estimators"]
     renamed = {}
     for name, description in new["estimators"].items():
-        same = [old for old in known if known[old] == description and old not in new["estimators"]]
+        unclaimed = [] if name in known else [old for old in known if old not in new["estimators"]]
+        same = [old for old in unclaimed if _same_recipe(known[old], description)]
         renamed[same[0] if same and same[0] not in renamed else name] = name
     new["estimators"] = {name: new["estimators"][old] for name, old in renamed.items()}
     if lines := _conflicts(stored, new):
@@ -71,15 +101,23 @@ def merge(
             f"{folder} holds a different experiment:\n  " + "\n  ".join(lines) + "\n"
             "Give another folder. To add a changed estimator to this run, give it a new name."
         )
-    merged = stored | {part: stored[part] | new[part] for part in ("problems", "estimators")}
+    merged = stored | {"dare": new["dare"], "jax": new["jax"]}
+    merged |= {part: stored[part] | new[part] for part in ("problems", "estimators")}
     merged["sizes"] = sorted({*stored["sizes"], *new["sizes"]})
     merged["replicates"] = max(stored["replicates"], new["replicates"])
     estimators = {name: experiment.estimators[old] for name, old in renamed.items()}
     return merged, dataclasses.replace(experiment, estimators=estimators)
 
 
+def _same_recipe(old: Settings, new: Settings) -> bool:
+    """Whether a stored estimator under another name is this one. Only settings can show that."""
+    plain = not any(isinstance(value, dict) for value in new.values())
+    return old == new or (plain and old["class"] == new["class"] and not any(differences(old, new)))
+
+
 def _conflicts(stored: Settings, new: Settings) -> list[str]:
-    pairs = [(stored[key], new[key], key) for key in ("dare", "seed", "x64")]
+    pairs = [(stored[key], new[key], key) for key in ("seed", "x64")]
+    pairs.append((stored.get("jax", {}), new["jax"], ""))
     for part in "problems", "estimators":
         shared = [name for name in new[part] if name in stored[part]]
         pairs += [(stored[part][name], new[part][name], name) for name in shared]

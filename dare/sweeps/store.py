@@ -17,18 +17,41 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
+from filelock import FileLock, Timeout
 
 from dare.checks import InputError
 
 FORMAT = 1
 Row = dict[str, Any]
 Settings = dict[str, Any]
+Machine = dict[str, Any]
 
 
 def lock(folder: Path) -> FileLock:
     """Held while `run.json` or a file that is derived from the journal is replaced."""
     return FileLock(folder / ".lock")
+
+
+@contextlib.contextmanager
+def as_writer(folder: Path) -> Iterator[None]:
+    """Shows other processes that this one may add rows. A kill releases the lock too."""
+    path = folder / f".writer-{uuid.uuid4().hex}"
+    try:
+        with FileLock(path):
+            yield
+    finally:
+        path.unlink(missing_ok=True)
+
+
+def has_writers(folder: Path) -> bool:
+    """Whether a living process holds the folder `as_writer`."""
+    try:
+        for path in folder.glob(".writer-*"):
+            with FileLock(path, timeout=0):
+                pass
+    except Timeout:
+        return True
+    return False
 
 
 def replace(path: Path, content: str | bytes) -> None:
@@ -76,26 +99,31 @@ def update_settings(folder: Path, update: Callable[[Settings | None], Settings])
     return settings
 
 
-def read_journal(folder: Path) -> tuple[list[dict[str, Any]], list[Row]]:
+def read_journal(folder: Path) -> tuple[list[Machine], list[Row]]:
     """The machine of every writer, and every row, oldest first. Two writers may repeat a row."""
     machines, rows = [], []
     for path in sorted(folder.glob("journal/*.jsonl")):
         for number, line in enumerate(path.read_bytes().split(b"\n")[:-1], 1):
             try:
-                entry = json.loads(line)
+                entry = json.loads(line) if line.strip() else []
             except ValueError:
-                raise InputError(
-                    f"line {number} of {path} is damaged; delete that line to compute it again"
-                ) from None
-            if number == 1:
+                entry = None
+            if isinstance(entry, dict) and entry.keys() >= {"device", "versions"}:
                 machines.append(entry)
-            else:
+            elif isinstance(entry, list) and all(map(_is_row, entry)):
                 rows += entry
+            else:
+                raise InputError(f"line {number} of {path} is damaged; delete that line to go on")
     return machines, rows
 
 
+def _is_row(entry: Any) -> bool:
+    required = {"problem", "estimator", "n", "replicate", "risk", "status", "reason"}
+    return isinstance(entry, dict) and entry.keys() >= required
+
+
 @contextlib.contextmanager
-def journal(folder: Path, machine: dict[str, Any]) -> Iterator[Callable[[list[Row]], None]]:
+def journal(folder: Path, machine: Machine) -> Iterator[Callable[[list[Row]], None]]:
     """A new journal, and the function that adds a task's rows to it."""
     (folder / "journal").mkdir(exist_ok=True)
     path = folder / "journal" / f"{time.time_ns()}-{uuid.uuid4().hex[:8]}.jsonl"

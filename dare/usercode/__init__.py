@@ -1,0 +1,1 @@
+"""Hashes, isolates, compiles and ships the functions and classes that users write."""
