@@ -309,7 +309,7 @@ def as_from_an_older_release(folder, changed):
 def test_an_upgrade_blocks_only_the_curves_that_it_changed(tmp_path):
     sweep(tmp_path, estimator=["sieve", "knn"])
     as_from_an_older_release(tmp_path, changed="knn")
-    with pytest.raises(dare.InputError, match="knn on holder.*n = 128"):
+    with pytest.raises(dare.InputError, match=r"knn on holder.*n = 128"):
         sweep(tmp_path, estimator=["sieve", "knn"], replicates=4)
     assert list(sweep(tmp_path, replicates=4).table["risk"]) == list(
         sweep(replicates=4).table["risk"]
@@ -324,5 +324,5 @@ def test_an_upgrade_blocks_only_the_curves_that_it_changed(tmp_path):
 )
 def test_other_settings_of_jax_are_another_experiment(tmp_path, setting, value):
     sweep(tmp_path)
-    with setting(value), pytest.raises(dare.InputError, match="stored .*, now"):
+    with setting(value), pytest.raises(dare.InputError, match=r"stored .*, now"):
         sweep(tmp_path)

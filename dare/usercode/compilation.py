@@ -4,6 +4,7 @@ JAX finds a compilation by the identity of a function. That stays the same when 
 global is edited, and JAX's caches would keep the function alive.
 """
 
+import threading
 import types
 import weakref
 from collections.abc import Callable, Hashable
@@ -52,35 +53,47 @@ class Compilations:
         return self._kept[key]
 
 
-class _Constant(eqx.Module):
-    """Carries the leaves that are not arrays through `jit`."""
-
-    leaves: tuple[Any, ...] = eqx.field(static=True)
-    structure: Any = eqx.field(static=True)
+@jax.tree_util.register_static
+class _Ticket(int):
+    """The place of a tree's structure in a `_Structures`."""
 
 
-def _split(tree: Any) -> tuple[list[Any], _Constant]:
-    leaves, structure = jax.tree.flatten(tree)
-    arrays, others = eqx.partition(leaves, eqx.is_array)
-    return arrays, _Constant(tuple(others), structure)
+class _Structures:
+    """Holds back from `jit` all of a tree but its arrays.
 
+    A structure may hold users' functions, and JAX's global caches keep those that they have seen.
+    """
 
-def _join(arrays: list[Any], constant: _Constant) -> Any:
-    return jax.tree.unflatten(constant.structure, eqx.combine(arrays, list(constant.leaves)))
+    def __init__(self) -> None:
+        self._held: list[tuple[Any, list[Any]]] = []
+        self._lock = threading.Lock()
+
+    def split(self, tree: Any) -> tuple[list[Any], _Ticket]:
+        leaves, structure = jax.tree.flatten(tree)
+        arrays, others = eqx.partition(leaves, eqx.is_array)
+        with self._lock:
+            if (structure, others) not in self._held:
+                self._held.append((structure, others))
+            return arrays, _Ticket(self._held.index((structure, others)))
+
+    def join(self, arrays: list[Any], ticket: _Ticket) -> Any:
+        structure, others = self._held[ticket]
+        return jax.tree.unflatten(structure, eqx.combine(arrays, others))
 
 
 def _compile_afresh(function: Callable[..., Any], options: dict[str, Any]) -> Callable[..., Any]:
     """Like `eqx.filter_jit`, whose one cache would keep every function that it has seen."""
+    inputs, outputs = _Structures(), _Structures()
 
-    def traced(arrays: list[Any], constant: _Constant) -> Any:
+    def traced(arrays: list[Any], ticket: _Ticket) -> Any:
         # What the user's code draws from a global generator becomes a constant of the program.
         with isolated(0):
-            return _split(function(*_join(arrays, constant)))
+            return outputs.split(function(*inputs.join(arrays, ticket)))
 
     compiled = jax.jit(traced, compiler_options=options)
 
     def call(*arguments: Any) -> Any:
-        return _join(*compiled(*_split(arguments)))
+        return outputs.join(*compiled(*inputs.split(arguments)))
 
     return call
 
