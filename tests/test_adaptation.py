@@ -194,3 +194,9 @@ def test_own_domains_and_a_method_from_skada():
     ]
     risk = means(dare.adapt(scenario, methods, [500], 2))["risk"].droplevel("n")
     assert risk["weighted"] < 0.7 * risk["plain"]
+
+
+def test_an_adapted_model_refuses_points_of_another_dimension():
+    fit = dare.replay(dare.adaptation.Translation(dim=2, feature_dim=2), "source-only", n=64)
+    with pytest.raises(dare.InputError, match=r"fitted to \[k, 2\]"):
+        fit.model(np.zeros((5, 1)))

@@ -11,6 +11,7 @@ from dare.adaptation.closed_form import from_moments
 from dare.adaptation.elements import Elements, Moments, least_squares_in_ball
 from dare.adaptation.maps import into_cube
 from dare.estimators import ridge
+from dare.estimators.base import check_points
 from dare.problems.adaptation import Observed
 from dare.problems.base import Data, Hints
 
@@ -41,6 +42,7 @@ class Adapted:
     """
 
     g: Callable[[Any], Any]
+    dim: int
     span: np.ndarray
     elements: Elements
     source: Moments
@@ -63,7 +65,8 @@ class Adapted:
             elements.moments(into_cube(target, span)),
         )
         bound = radius or RADIUS * float(y.std())
-        empty = Adapted(g, span, elements, *moments, offset, np.zeros(0), bound, c)
+        dim = data.x.shape[1]
+        empty = Adapted(g, dim, span, elements, *moments, offset, np.zeros(0), bound, c)
         return empty.with_readout(solve(moments[0], y), moments[0], strict=radius is not None)
 
     def with_readout(self, readout: np.ndarray, moments: Moments, *, strict: bool) -> "Adapted":
@@ -77,6 +80,7 @@ class Adapted:
 
     def features(self, x: Any) -> np.ndarray:
         """g(x), rescaled so that the source's sample spans the unit cube."""
+        check_points(x, self.dim)
         return into_cube(np.asarray(self.g(np.asarray(x)), np.float64), self.span)
 
     def __call__(self, x: Any) -> np.ndarray:
