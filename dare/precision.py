@@ -1,4 +1,4 @@
-"""Tells when a large constant in y would leave float32 too few digits for the rest."""
+"""Tells when a large constant in x or y would leave float32 too few digits for the rest."""
 
 from typing import Any
 

@@ -80,7 +80,7 @@ def main():
     jax.monitoring.register_event_duration_secs_listener(on_event)
     fit = JaxEstimator.fit
     JaxEstimator.fit = lambda *arguments: jax.block_until_ready(fit(*arguments))
-    timed(execute, "run_task", lambda task: f"fitting {task.cells[0].estimator}")
+    timed(execute, "run_task", lambda task, *_: f"fitting {task.cells[0].estimator}")
     timed(RegressionProblem, "draw", "sampling")
     timed(Scenario, "draw", "sampling")
     timed(RegressionDraw, "score", "risk evaluation")

@@ -43,6 +43,18 @@ def test_fit_many_fits_each_data_set_in_any_order_and_any_units(waves):
     assert np.mean(errors**2, axis=1).max() < 1e-3
 
 
+@pytest.mark.parametrize("batched", [False, True])
+def test_a_network_takes_any_offset_and_names_a_scale_that_float32_lacks(
+    waves, monkeypatch, batched
+):
+    monkeypatch.setattr(devices, "batching", lambda: batched)
+    x, y = waves[0].astype(float) + 1e9, waves[1] * np.array([[1], [1e25], [1e-25]])
+    predict = dare.fit_many(dare.MLP(), KEY, x, y + np.array([[1e9], [0], [0]]))
+    assert predict.status == ["ok", "diverged", "diverged"]
+    assert np.mean((predict(x)[0] - 1e9 - y[0]) ** 2) < 1e-3
+    np.testing.assert_allclose(predict.fits[0].model(x[0]) - 1e9, predict(x)[0] - 1e9, atol=1e-5)
+
+
 def test_a_failed_fit_spoils_no_neighbour_when_batched_or_not(waves, monkeypatch):
     x, y = waves[0], waves[1].copy()
     y[1, 0] = np.inf
@@ -227,7 +239,7 @@ def test_the_units_of_x_and_the_level_of_y_change_no_fit(name):
     y = wave(x) + 0.01 * np.random.default_rng(2).normal(size=(1, 300))
     estimator = ESTIMATORS[name]()
     plain = dare.fit_many(estimator, KEY, x, y)(x)
-    moved = dare.fit_many(estimator, KEY, 1000 * x - 70, y + 1e7)(1000 * x - 70) - 1e7
+    moved = dare.fit_many(estimator, KEY, 1000 * x - 1e10, y + 1e7)(1000 * x - 1e10) - 1e7
     # Training amplifies rounding, so a network is only about as good as before.
     np.testing.assert_allclose(moved, plain, atol=0.05 if name == "mlp" else 1e-4)
 

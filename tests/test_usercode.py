@@ -147,9 +147,20 @@ class Bagged:
             DecisionTreeRegressor(), {"min_samples_leaf": [3, 8, 20]}, cv=KFold(3, shuffle=True)
         ),
         GridSearchCV(Pipeline([("last", Ridge())]), {"last": [ExtraTreesRegressor(2)]}, cv=2),
+        pytest.param(
+            GridSearchCV(
+                Pipeline([("last", Ridge())]), {"last": [ExtraTreesRegressor(2)]}, cv=2, n_jobs=2
+            ),
+            marks=pytest.mark.slow,
+        ),
         Bagged(),
     ],
-    ids=["shuffled folds", "estimator in a grid", "global generators"],
+    ids=[
+        "shuffled folds",
+        "estimator in a grid",
+        "the same in other processes",
+        "global generators",
+    ],
 )
 def test_the_seed_decides_a_random_estimator(estimator):
     np.random.seed(1)

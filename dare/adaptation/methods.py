@@ -192,7 +192,10 @@ class AdversarialMethod(FeatureMethod):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Discrepancy(AdversarialMethod):
-    """Theorem 3's estimator: minimises source loss plus d̂(g) over f in F_n and g in G.
+    """Seeks the least source loss plus d̂(g) over g in G, as Theorem 3's estimator does.
+
+    It is not that estimator: its start and its added terms, described in `search`, can find g
+    without d̂, and f is a ridge fit.
 
     Attributes:
         form: `exact` uses the closed form. `adversarial` ascends over two deep networks whose

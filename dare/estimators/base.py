@@ -43,19 +43,25 @@ class Fit(eqx.Module):
         diagnostics = self.diagnostics | dict(zip(["warning"], others, strict=False))
         return Fit(self.model, diagnostics, faults, self.history)
 
-    def shifted(self, offset: float) -> "Fit":
-        """The fit to y + `offset`."""
-        return dataclasses.replace(self, model=Shifted(self.model, offset)) if offset else self
+    def shifted(self, offset: float, origin: Any = 0.0) -> "Fit":
+        """The fit to y + `offset` at x + `origin`."""
+        if not (offset or np.any(origin)):
+            return self
+        return dataclasses.replace(self, model=Shifted(self.model, offset, origin))
 
 
 @dataclasses.dataclass(frozen=True)
 class Shifted:
-    """x ↦ model(x) + offset, added in float64."""
+    """x ↦ model(x − origin) + offset, with both shifts in float64."""
 
     model: Callable[[Any], Any]
     offset: float
+    origin: Any = 0.0
 
     def __call__(self, x: Any) -> np.ndarray:
+        if np.any(self.origin):
+            check_points(x, len(self.origin))
+            x = np.asarray(x, np.float64) - self.origin
         return np.asarray(self.model(x), np.float64) + self.offset
 
 
@@ -207,7 +213,7 @@ class JaxEstimator(Estimator):
 
     @property
     def ignores_level(self) -> bool:
-        """Whether adding a constant to y only adds it to the fit."""
+        """Whether adding a constant to x or to y only shifts the fit."""
         return False
 
     def centred(self, data: Any) -> tuple[Any, Any]:

@@ -21,23 +21,30 @@ from dare.usercode.isolation import isolated, seed_of
 
 
 def fresh_copy(prototype: Any, key: PRNGKeyArray) -> Any:
-    """An unfitted copy, in which every `random_state` that was None is seeded from `key`.
-
-    Those that `get_params` does not show, as in a splitter or a grid, fall back on NumPy's global
-    generator, which `Estimator.isolated` seeds.
-    """
-    if not hasattr(prototype, "get_params"):
-        model = copy.deepcopy(prototype)
-        if getattr(model, "random_state", 0) is None:
-            model.random_state = seed_of(key)
-        return model
+    """An unfitted copy, in which every `random_state` that was None is seeded from `key`."""
     from sklearn.base import clone
 
-    model = clone(prototype)
-    unseeded = [
-        k for k, v in model.get_params().items() if k.endswith("random_state") and v is None
-    ]
-    return model.set_params(**dict.fromkeys(unseeded, seed_of(key))) if unseeded else model
+    model = clone(prototype) if hasattr(prototype, "get_params") else copy.deepcopy(prototype)
+    _seed(model, seed_of(key))
+    return model
+
+
+def _seed(part: Any, seed: int) -> None:
+    """Also reaches splitters and the estimators in a grid, which `get_params` does not open.
+
+    Seeding NumPy's global generator is not enough for them, as `n_jobs` may start processes.
+    """
+    if isinstance(part, dict | list | tuple):
+        for item in part.values() if isinstance(part, dict) else part:
+            _seed(item, seed)
+    elif hasattr(part, "get_params") and not isinstance(part, type):
+        settings = part.get_params()
+        unseeded = [k for k, v in settings.items() if k.endswith("random_state") and v is None]
+        if unseeded:
+            part.set_params(**dict.fromkeys(unseeded, seed))
+        _seed([value for value in settings.values() if not hasattr(value, "get_params")], seed)
+    elif getattr(part, "random_state", 0) is None and getattr(part, "shuffle", True):
+        part.random_state = seed
 
 
 @contextlib.contextmanager

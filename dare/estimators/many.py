@@ -31,13 +31,14 @@ class Predictor:
     """Maps [m, k, d] to [m, k]. A failed fit predicts NaN; `status` also shows flawed ones.
 
     `chunks` holds a fit per data set or, with `sizes`, a stacked fit per chunk of that many.
-    Those were fitted to y less `offsets`, and `predict_chunk` evaluates one on an accelerator.
+    Those were fitted to x less `origins` and y less `offsets`, and `predict_chunk` evaluates one
+    on an accelerator.
     """
 
     chunks: list[Fit]
     sizes: list[int] | None
-    dim: int
-    offsets: np.ndarray
+    origins: Float[np.ndarray, "m d"]
+    offsets: Float[np.ndarray, " m"]
     predict_chunk: Callable[[Any, Any], Any] | None = None
 
     @functools.cached_property
@@ -47,7 +48,7 @@ class Predictor:
             return self.chunks
         chunks = zip(jax.device_get(self.chunks), self.sizes, strict=True)
         fits = [take(chunk, i) for chunk, size in chunks for i in range(size)]
-        return [fit.shifted(float(c)) for fit, c in zip(fits, self.offsets, strict=True)]
+        return list(map(Fit.shifted, fits, self.offsets.tolist(), self.origins))
 
     @functools.cached_property
     def status(self) -> list[str]:
@@ -60,11 +61,12 @@ class Predictor:
         return statuses
 
     def __call__(self, x: Any) -> Float[Array | np.ndarray, "m k"]:
-        if np.ndim(x) != 3 or np.shape(x)[::2] != (len(self.status), self.dim):
-            raise InputError(f"x has shape {np.shape(x)}, not [{len(self.status)}, k, {self.dim}]")
+        m, dim = self.origins.shape
+        if np.ndim(x) != 3 or np.shape(x)[::2] != (m, dim):
+            raise InputError(f"x has shape {np.shape(x)}, not [{m}, k, {dim}]")
         x = np.asarray(x)
         if self.sizes and self.predict_chunk:
-            parts = np.split(x, np.cumsum(self.sizes)[:-1])
+            parts = np.split(x - self.origins[:, None], np.cumsum(self.sizes)[:-1])
             pairs = zip(self.chunks, parts, strict=True)
             values = np.concatenate([self.predict_chunk(c.model, part) for c, part in pairs])
             values = values + self.offsets[:, None]
@@ -157,7 +159,7 @@ def fit_many(
         helpers = helpers_for(need, m)
         with Workers(fit, method, helpers, kind=type, same=_predict_alike, stop=stop) as workers:
             done = list(devices.as_completed(workers, items, helpers + 1, stop))  # type: ignore[arg-type]
-    return Predictor([each.fit for each in sorted(done)], None, dim, np.zeros(m))
+    return Predictor([each.fit for each in sorted(done)], None, np.zeros((m, dim)), np.zeros(m))
 
 
 def _fit_compiled(
@@ -167,6 +169,11 @@ def _fit_compiled(
     need = method.memory(n, dim, hints)
     size = devices.chunk_size(need, m) if batched else _turns(method.cost(n, dim, hints), m)
     data, offsets = method.centred(data)
+    origins = np.zeros((m, dim))
+    if method.ignores_level and data.x.dtype == np.float64:
+        # Inputs such as dates lie far from zero too, which a sweep's never do.
+        origins = large_offset(data.x.mT)
+        data = data._replace(x=data.x - origins[:, None])
     call = method.compile(_side_by_side if batched else _in_turn, n, hints)
 
     def fit(i: int) -> tuple[int, Fit]:
@@ -180,7 +187,7 @@ def _fit_compiled(
     done = dict(devices.as_completed(fit, starts, threads))
     chunks, sizes = [done[i] for i in starts], [min(size, m - i) for i in starts]
     predict_chunk = method.compile(call_each, n, hints) if batched else None
-    return Predictor(chunks, sizes, dim, offsets, predict_chunk)
+    return Predictor(chunks, sizes, origins, offsets, predict_chunk)
 
 
 class _Fitted(NamedTuple):

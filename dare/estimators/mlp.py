@@ -35,6 +35,7 @@ PILOT_SHARE = 0.2
 BLOWN_UP = 100.0
 """A loss this many times that of a constant counts as divergence."""
 DIVERGED = "diverged", "the loss blew up; lower the learning rate"
+OUT_OF_RANGE = "diverged", "the variance of x or y is beyond the range of float32; rescale it"
 DEAD = "dead", "no unit of a layer is active, so the fit is a constant; lower the learning rate"
 
 
@@ -105,10 +106,16 @@ class Training(eqx.Module):
         diagnostics: dict[str, Any] = {"train_loss": loss * spread[-1] ** 2, "steps": trained.steps}
         width = max(self.widths) if self.used is None else self.used[1:].max()
         diagnostics |= {"chosen_step": trained.chosen, "width": width, "path": self.path}
+        vanished = (spread == 0) & jnp.any(columns != 0, axis=0)
+        faults = {
+            OUT_OF_RANGE: jnp.any(~jnp.isfinite(spread) | vanished),
+            DIVERGED: blown_up,
+            DEAD: _is_dead(trained.network, first_rows(x, 128, n)),
+        }
         return Fit(
             NetworkModel((first, *middle, last), centre[:-1]),
             diagnostics,
-            {DIVERGED: blown_up, DEAD: _is_dead(trained.network, first_rows(x, 128, n))},
+            faults,
             {"step": trained.times, "validation_loss": trained.losses * spread[-1] ** 2},
         )
 

@@ -20,9 +20,8 @@ T = TypeVar("T")
 U = TypeVar("U")
 PATIENCE = 1.0
 """Seconds before helpers are started. They take a few to load, which a short job would waste."""
-IDLE = 60
-"""Seconds after which an idle helper exits, so that none outlives a caller that was killed."""
 HELPER_BYTES = 2**29
+"""About what a process takes once it has loaded JAX and scikit-learn."""
 
 _work: Any = None
 
@@ -93,7 +92,7 @@ class Workers(Generic[T, U], contextlib.AbstractContextManager["Workers[T, U]"])
 
         if self._pool is None:
             self._pool = loky.ProcessPoolExecutor(
-                self._helpers, timeout=IDLE, initializer=_receive, initargs=(self._parcel,)
+                self._helpers, initializer=_receive, initargs=(self._parcel, os.getpid())
             )
         return self._pool.submit(_compute, item)
 
@@ -126,13 +125,21 @@ def helpers_for(bytes_each: float, items: int) -> int:
     return max(0, min(lanes - 1, items - 2))
 
 
-def _receive(parcel: bytes) -> None:
+def _receive(parcel: bytes, caller: int) -> None:
     """Starts a helper. Ctrl-C reaches it too, but it is for the caller to say when to stop."""
     global _work
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     # By default each process would claim three quarters of a GPU's memory.
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    threading.Thread(target=_end_with, args=(caller,), daemon=True).start()
     _work = parcel
+
+
+def _end_with(caller: int) -> None:
+    """A caller that is killed cannot stop its helpers. They then get another parent."""
+    while os.getppid() == caller:
+        time.sleep(0.5)
+    os._exit(1)
 
 
 def _compute(item: Any) -> bytes:
