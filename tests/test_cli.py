@@ -1,9 +1,12 @@
 import json
+import signal
 import subprocess
 import sys
 
 import pandas as pd
 import pytest
+
+import dare
 
 SMALL = "--n-min", 64, "--n-max", 256, "--replicates", 3
 
@@ -105,3 +108,25 @@ assert all(before[i].items() <= state()[i].items() for i in (0, 2))
 assert not [key for key in state()[1].keys() - before[1].keys() if key.startswith(("XLA", "JAX"))]
 """
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("signals", [[signal.SIGTERM], [signal.SIGINT, signal.SIGINT]])
+def test_a_fit_that_never_ends_does_not_keep_the_command_alive(command, tmp_path, signals):
+    (tmp_path / "mine.py").write_text("""
+import time, dare.cli.simulate
+dare.cli.simulate.GRACE = 1
+class Endless:
+    def fit(self, x, y):
+        print("fitting", flush=True)
+        time.sleep(1000)
+    def predict(self, x): pass
+""")
+    with command("sweep", "--estimator", "mine:Endless", "--out", "run", wait=False) as process:
+        process.stdout.readline()
+        process.send_signal(signals[0])
+        assert any("Waiting for the running fits" in line for line in process.stderr)
+        for later in signals[1:]:
+            process.send_signal(later)
+        assert process.wait(30) == -signals[-1]
+    assert dare.load(tmp_path / "run").missing == 112

@@ -8,6 +8,7 @@ import os
 import re
 import signal
 import sys
+import threading
 from collections.abc import Sized
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -28,6 +29,8 @@ from dare.sweeps.result import Result
 MAX_COLUMNS = 4
 STOP_SIGNALS = signal.SIGINT, signal.SIGTERM
 """Ctrl-C, and the signal with which a batch system ends a job."""
+GRACE = 20.0
+"""Seconds that SIGTERM waits for the running fits. Slurm and Kubernetes allow 30 by default."""
 
 
 def keep_compiled_code() -> None:
@@ -42,10 +45,14 @@ def keep_compiled_code() -> None:
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
-def _interrupt(*_: object) -> None:
+def _interrupt(received: int, _: object) -> None:
     """The first signal waits for the running fits. A second ends the process, whatever it does."""
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_DFL)
+    if received == signal.SIGTERM:
+        deadline = threading.Timer(GRACE, signal.raise_signal, [received])
+        deadline.daemon = True
+        deadline.start()
     os.write(2, b"\nWaiting for the running fits. A second interrupt abandons them.\n")
     raise KeyboardInterrupt
 
