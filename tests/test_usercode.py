@@ -208,6 +208,19 @@ def output_of(process):
     return output
 
 
+@pytest.mark.slow
+def test_the_hash_is_the_same_in_every_process(tmp_path):
+    """Otherwise the shards of one job array would refuse each other."""
+    text = """
+        from dare.usercode.survey import survey
+        PAIRS, WEIGHTS = {(letter, 1) for letter in "abcdefgh"}, jnp.ones(3)
+        class Mine:
+            def fit(self, x, y): return PAIRS, WEIGHTS, x in {"a", "b", "c", "d"}
+        print(survey(Mine()).digest)
+    """
+    assert output_of(script(text, tmp_path)) == output_of(script(text, tmp_path))
+
+
 needs_cores = pytest.mark.skipif(
     not hasattr(os, "sched_getaffinity") or len(os.sched_getaffinity(0)) < 2,
     reason="it compares one core with several",

@@ -123,8 +123,9 @@ class _Surveyor(cloudpickle.Pickler):
             if len(text) < LONGEST_PATH and ("." in text or os.sep in text):
                 self._note_file(text)
             return text.encode(errors="replace") + b"\0"
-        if type(value) in (set, frozenset) and all(type(item) is str for item in value):
-            return sorted(value)
+        if type(value) in (set, frozenset):
+            # The order of a set differs from one process to the next.
+            return sorted(value, key=repr)
         return None
 
     def _note_file(self, path: str) -> None:
