@@ -257,16 +257,16 @@ def test_a_pure_python_estimator_gets_more_processes_and_the_same_rows(tmp_path)
     text = """
         class Slow:
             def fit(self, x, y):
-                time.sleep(0.25)
+                time.sleep(0.04)
                 self.level = np.random.choice(y)
                 open(f"process-{os.getpid()}", "w").close()
             def predict(self, x): return np.full(len(x), self.level)
 
-        print(list(dare.sweep(dare.Holder(), Slow(), [64, 128], 40).table["risk"]))
+        print(list(dare.sweep(dare.Holder(), Slow(), [64], 400).table["risk"]))
     """
     several = output_of(script(text, tmp_path))
     assert len(list(tmp_path.glob("process-*"))) > 1
-    assert output_of(script(text.replace("0.25", "0"), tmp_path, one_core=True)) == several
+    assert output_of(script(text.replace("0.04", "0"), tmp_path, one_core=True)) == several
 
 
 @pytest.mark.slow

@@ -58,12 +58,14 @@ class Workers(Generic[T, U], contextlib.AbstractContextManager["Workers[T, U]"])
         """The result, or None if the run was stopped before the item began."""
         kind = self._kind(item)
         while not self._stop.is_set():
-            if self._here.acquire(timeout=0.002 if self._trusted.get(kind) else 0.1):
+            trusted = self._is_trusted(kind)
+            # Until a helper can take the item, wait for a turn here, and ask again now and then.
+            if self._here.acquire(timeout=0.002 if trusted else 0.1):
                 try:
                     return self._compute_here(kind, item)
                 finally:
                     self._here.release()
-            if self._is_trusted(kind):
+            if trusted:
                 try:
                     return pickle.loads(self._submit(item).result())
                 except Exception:
