@@ -39,8 +39,11 @@ class Fit(eqx.Module):
         """A warning about convergence becomes a flaw. The first of the others is a diagnostic."""
         unconverged = [text for text in warnings if "converge" in text.casefold()]
         others = [text for text in warnings if text not in unconverged]
-        faults = self.faults | {("unconverged", text): True for text in unconverged[:1]}
-        diagnostics = self.diagnostics | dict(zip(["warning"], others, strict=False))
+        faults, diagnostics = dict(self.faults), dict(self.diagnostics)
+        if unconverged:
+            faults["unconverged", unconverged[0]] = True
+        if others:
+            diagnostics["warning"] = others[0]
         return Fit(self.model, diagnostics, faults, self.history)
 
     def shifted(self, offset: float, origin: Any = 0.0) -> "Fit":

@@ -108,8 +108,8 @@ def run(
         if folder is None:
             stored = resume.look_into(None, experiment)
         else:
-            options = {"retry_failed": retry_failed, "progress": progress}
-            stored = stack.enter_context(resume.opened(folder, experiment, **options))  # type: ignore[arg-type]
+            opened = resume.opened(folder, experiment, retry_failed=retry_failed, progress=progress)
+            stored = stack.enter_context(opened)
         experiment, standing = stored.experiment, stored.standing(retry_failed=retry_failed)
         missing = [cell for cell in experiment.cells(shard) if cell not in standing]
         recorder = stack.enter_context(_Recorder(folder, experiment, stored.rows))

@@ -68,12 +68,12 @@ def _is_the_machines(error: Exception) -> bool:
 
 
 def draws_of(task: Task) -> dict[Cell, Any]:
-    """Each cell's replicate. Nested sizes share the draw of the largest."""
-    drawn: dict[Cell, Draw] = {}
+    """Each cell's replicate. Estimators share a draw, and nested sizes that of the largest."""
+    drawn: dict[tuple[str, int, int], Draw] = {}
     draws = {}
     for cell in sorted(task.cells, key=lambda cell: -cell.n):
         problem = task.problems[cell.problem]
-        owner = cell._replace(n=0) if problem.nested else cell
+        owner = cell.problem, cell.replicate, 0 if problem.nested else cell.n
         if owner not in drawn:
             drawn[owner] = problem.replicate(Keys(task.seed, cell.replicate), cell.n)
         draws[cell] = drawn[owner]

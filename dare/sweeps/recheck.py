@@ -204,11 +204,10 @@ def _check_data(
     for cells in replicates.values():
         if all(cell.curve not in confirmed for cell in cells):
             continue
-        # The estimator plays no part in the data, so one draw serves them all.
-        draws = draws_of(experiment.task([c._replace(estimator=cells[0].estimator) for c in cells]))
+        draws = draws_of(experiment.task(cells))
         for cell in cells:
             stored = rows[cell].get("data")
-            if stored != draws[cell._replace(estimator=cells[0].estimator)].digest(cell.n):
+            if stored != draws[cell].digest(cell.n):
                 confirmed.discard(cell.curve)
                 if stored and _same_arithmetic(machines):
                     found.setdefault(cell.curve, f"the data of replicate {cell.replicate} differ")

@@ -14,7 +14,7 @@ from threadpoolctl import threadpool_limits
 
 from dare import devices
 from dare.usercode.parcels import pack, unpack
-from dare.usercode.survey import survey
+from dare.usercode.survey import Survey, survey
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -46,7 +46,9 @@ class Workers(Generic[T, U], contextlib.AbstractContextManager["Workers[T, U]"])
     ) -> None:
         self._work, self._code, self._helpers = work, code, helpers
         self._kind, self._same, self._stop = kind, same, stop
-        self._began, self._found = time.monotonic(), survey(code)
+        self._began = time.monotonic()
+        # Hashing large data takes time, and serves only the helpers.
+        self._found = survey(code) if helpers else Survey()
         self._here, self._starting = threading.Lock(), threading.Lock()
         self._first: dict[Hashable, tuple[T, U]] = {}
         self._trials: dict[Hashable, Future[bytes]] = {}
