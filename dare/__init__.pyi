@@ -3,8 +3,8 @@
 from . import adaptation as adaptation
 from . import networks as networks
 from .adaptation.closed_form import discrepancy as discrepancy
-from .checks import InputError as InputError
-from .checks import Stopped as Stopped
+from .core.checks import InputError as InputError
+from .core.checks import Stopped as Stopped
 from .estimators.classical import KernelRidge as KernelRidge
 from .estimators.classical import LocalPolynomial as LocalPolynomial
 from .estimators.classical import Neighbours as Neighbours
@@ -18,11 +18,11 @@ from .problems.compositions import Additive as Additive
 from .problems.compositions import Composition as Composition
 from .problems.holder import Holder as Holder
 from .problems.least_favourable import LeastFavourable as LeastFavourable
+from .problems.reference import reference_risk as reference_risk
 from .problems.regression import Regression as Regression
 from .rates.rate import Rate as Rate
 from .rates.rate import compare_rates as compare_rates
 from .rates.rate import fit_rate as fit_rate
-from .rates.reference import reference_risk as reference_risk
 from .reading.tables import read_curves as read_curves
 from .sweeps.diagnosis import bias_variance as bias_variance
 from .sweeps.engine import Interrupted as Interrupted

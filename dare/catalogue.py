@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from dare import checks
 from dare.adaptation.methods import (
     DANN,
     MDD,
@@ -12,6 +11,7 @@ from dare.adaptation.methods import (
     SemiSupervised,
     SourceOnly,
 )
+from dare.core import checks
 from dare.estimators.classical import KernelRidge, LocalPolynomial, Neighbours
 from dare.estimators.foreign import JaxPair
 from dare.estimators.mlp import MLP

@@ -31,9 +31,9 @@ import peers
 import precision
 
 import dare
-from dare import devices
-from dare.problems.base import Keys
+from dare.core.data import Keys
 from dare.reading.spec import Spec
+from dare.runtime import devices
 from dare.sweeps import engine
 
 SHAPES = [

@@ -17,7 +17,7 @@ from pathlib import Path
 import numpy as np
 
 import dare
-from dare.problems.base import Keys
+from dare.core.data import Keys
 
 
 def start(*arguments, folder):
@@ -52,7 +52,7 @@ def bare(folder):
 
 def reference(folder):
     """The approximate reference over the exact one."""
-    from dare.rates.reference import Covariance
+    from dare.problems.reference import Covariance
 
     for beta, dim in (
         (0.5, 1),

@@ -15,10 +15,10 @@ import jax
 import pandas as pd
 
 import dare
-from dare import devices
+from dare.core.data import Data
 from dare.networks import fused, steps
 from dare.networks.fused.rounding import rounded_gradients
-from dare.problems.base import Data
+from dare.runtime import devices
 
 CASES = [
     (dare.Holder(0.5, 1), 2**16, 1),

@@ -14,7 +14,7 @@ from dare import adaptation as da
 from dare.adaptation.elements import Elements, least_squares_in_ball
 from dare.adaptation.maps import FeatureNetwork
 from dare.catalogue import METHODS
-from dare.problems.base import Keys
+from dare.core.data import Keys
 
 KEY = jax.random.key(0)
 

@@ -7,9 +7,9 @@ import scipy.integrate
 import scipy.stats
 
 import dare
-from dare.problems.base import Keys
+from dare.core.data import Keys
 from dare.problems.least_favourable import sign_error
-from dare.rates.reference import Covariance
+from dare.problems.reference import Covariance
 
 
 def test_the_covariance_is_that_of_the_targets():
@@ -52,12 +52,12 @@ def test_sign_error_against_quadrature():
 
 def test_the_floor_is_the_risk_of_the_bayes_rule():
     problem, n, risks = dare.LeastFavourable(1, 2), 300, []
-    ladder = problem.ladder(n)
-    cells = int(ladder.scales[0])
+    levels = problem.levels(n)
+    cells = int(levels.scales[0])
 
     def bumps(x):
         cell, t = np.divmod(x.astype(float) * cells, 1)
-        return (cell @ [cells, 1]).astype(int), ladder.heights[0] * ladder.bump.profile(t).prod(
+        return (cell @ [cells, 1]).astype(int), levels.heights[0] * levels.bump.profile(t).prod(
             axis=1
         )
 

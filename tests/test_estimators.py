@@ -12,14 +12,15 @@ from hypothesis import strategies as st
 from sklearn.ensemble import ExtraTreesRegressor
 
 import dare
-from dare import devices
 from dare.catalogue import ESTIMATORS
+from dare.core.data import Data, Keys
+from dare.core.hints import Hints
 from dare.estimators import sieve
 from dare.estimators.kinks import Kinks
 from dare.estimators.local import LocalModel
 from dare.networks import forward, gradients
 from dare.networks.initialisation import spread_network
-from dare.problems.base import Data, Hints, Keys
+from dare.runtime import devices
 
 KEY = jax.random.key(0)
 ZERO = dare.Regression(lambda x: 0 * x[:, 0])
@@ -150,7 +151,7 @@ def test_the_portable_path_lowers_for_accelerators(platform):
 
 def test_the_sieve_is_ridge_regression_on_its_features():
     x, y = dare.Holder().draw(Keys(0, 0), 5000).samples
-    model = dare.Sieve(width=100, penalty=1e-4).fit(KEY, Data(x, y), Hints(1, 2)).model
+    model = dare.Sieve(width=100, penalty=1e-4).estimate(KEY, Data(x, y), Hints(1, 2)).model
     features = model.kinks(x, y)[:, :-1]
     stacked = np.vstack([features, np.sqrt(5000 * 1e-4) * np.eye(103)[3:]])
     weights = np.linalg.lstsq(stacked, np.append(y, np.zeros(100)))[0]
@@ -170,12 +171,12 @@ def test_the_gram_matrix_by_cells_is_the_plain_product(dim, n, width, skew):
 def test_the_sieve_shares_work_without_changing_a_bit(monkeypatch):
     draw, net = dare.Holder().draw(Keys(0, 0), 20000), dare.Sieve(width=64)
     datas = [draw.observe(n, net) for n in (100, 8192, 9000, 20000)]
-    for data, fit in zip(datas, net.fit_group([KEY] * 4, datas, Hints(1, 2)), strict=True):
+    for data, fit in zip(datas, net.estimate_each([KEY] * 4, datas, Hints(1, 2)), strict=True):
         np.testing.assert_array_equal(
-            fit.model.readout, net.fit(KEY, data, Hints(1, 2)).model.readout
+            fit.model.readout, net.estimate(KEY, data, Hints(1, 2)).model.readout
         )
     monkeypatch.setattr(sieve, "_library", lambda: jnp)
-    as_on_a_gpu = net.fit(KEY, datas[-1], Hints(1, 2)).model
+    as_on_a_gpu = net.estimate(KEY, datas[-1], Hints(1, 2)).model
     np.testing.assert_allclose(as_on_a_gpu(draw.test.x), fit.model(draw.test.x), atol=1e-6)
 
 
@@ -199,7 +200,9 @@ def test_nearest_neighbours_saturate_on_a_smooth_target():
 
 def test_a_local_polynomial_is_weighted_least_squares():
     x, y = dare.Holder(1, 1).draw(Keys(0, 0), 500).samples
-    model = dare.LocalPolynomial(degree=2, bandwidth=0.2).fit(KEY, Data(x, y), Hints(1, 1)).model
+    model = (
+        dare.LocalPolynomial(degree=2, bandwidth=0.2).estimate(KEY, Data(x, y), Hints(1, 1)).model
+    )
     points = np.array([0.0, 0.31, 0.35, 0.9])
     for point, value in zip(points, model(points[:, None]), strict=True):
         t = x[:, 0].astype(float) - point
@@ -215,7 +218,7 @@ def test_a_global_polynomial_has_risk_of_about_its_terms_over_n():
 
 def test_kernel_ridge_has_its_closed_form():
     x, y = dare.Holder(1, 1).draw(Keys(0, 0), 200).samples
-    model = dare.KernelRidge(order=0.5, penalty=0.01).fit(KEY, Data(x, y), Hints(1, 1)).model
+    model = dare.KernelRidge(order=0.5, penalty=0.01).estimate(KEY, Data(x, y), Hints(1, 1)).model
     x, y = x.astype(float), y.astype(float)
     kernel = np.exp(-2 * np.abs(x - x.T) / np.ptp(x))
     wanted = y.mean() + kernel @ np.linalg.solve(kernel + 2 * np.eye(200), y - y.mean())

@@ -18,7 +18,8 @@ import pytest
 from jax import lax
 
 import dare
-from dare import devices
+from dare.core.data import Data, Keys
+from dare.core.hints import Hints
 from dare.estimators import base, mlp
 from dare.networks import Layer, fused, output
 from dare.networks.fused import Adam, Moments, batching, selftest
@@ -26,7 +27,7 @@ from dare.networks.fused.layout import BATCH, Layout
 from dare.networks.fused.rounding import rounded_gradients
 from dare.networks.fused.selftest import ADAM, by_kernel, by_optax, mismatch, trials
 from dare.networks.steps import Batches
-from dare.problems.base import Data, Hints, Keys
+from dare.runtime import devices
 from dare.sweeps.batches import Job, Outcome, run_batch
 
 CPU = jax.devices("cpu")[0]
@@ -378,12 +379,12 @@ def test_a_whole_fit_in_the_kernel_matches_the_portable_one(
     net, hints = dare.MLP(width=32, depth=2, steps=8, **settings), Hints(1, 2)
     datas = [dare.Holder().draw(Keys(0, r), n).samples for r, n in enumerate((200, 300))]
     keys, x = list(jax.random.split(jax.random.key(0))), datas[0].x
-    portable = list(net.fit_group(keys, datas, hints))
+    portable = list(net.estimate_each(keys, datas, hints))
     as_on_hopper()
     monkeypatch.setattr(mlp, "Stepper", functools.partial(mlp.Stepper, interpret=True))
     # The interpreter has side effects, which a loop of varying length under vmap cannot hold.
     if net.validation:
-        fits = net.fit_group(keys, datas, hints)
+        fits = net.estimate_each(keys, datas, hints)
         outcomes = [Outcome(fit.model(x), fit.diagnostics, fit.faults) for fit in fits]
     else:
         outcomes = run_batch(net, [Job(*each, hints, x) for each in zip(keys, datas, strict=True)])

@@ -7,8 +7,8 @@ import pandas as pd
 import pytest
 
 import dare
-from dare import devices
 from dare.reading.spec import Spec
+from dare.runtime import devices
 from dare.sweeps import plan
 
 

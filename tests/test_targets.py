@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import dare
-from dare.problems.base import Keys
+from dare.core.data import Keys
 from dare.problems.features import folded_projections
 
 KEY = jax.random.key(7)

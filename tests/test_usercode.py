@@ -23,8 +23,8 @@ from sklearn.pipeline import Pipeline
 from sklearn.tree import DecisionTreeRegressor
 
 import dare
+from dare.runtime.usercode.survey import survey
 from dare.sweeps.identity import describe
-from dare.usercode.survey import survey
 
 LINE = dare.Holder(1, 1)
 SETTINGS = {"terms": 2}
@@ -212,7 +212,7 @@ def output_of(process):
 def test_the_hash_is_the_same_in_every_process(tmp_path):
     """Otherwise the shards of one job array would refuse each other."""
     text = """
-        from dare.usercode.survey import survey
+        from dare.runtime.usercode.survey import survey
         PAIRS, WEIGHTS = {(letter, 1) for letter in "abcdefgh"}, jnp.ones(3)
         class Mine:
             def fit(self, x, y): return PAIRS, WEIGHTS, x in {"a", "b", "c", "d"}

@@ -11,9 +11,9 @@ from jax import lax
 from jaxtyping import Array, PRNGKeyArray
 
 from dare.adaptation.closed_form import check_constants, check_features
-from dare.devices import full_precision
 from dare.networks import Layer, Network, output
 from dare.networks.initialisation import he_network, spread_network
+from dare.runtime.devices import full_precision
 
 BATCH = 128
 Adversary = tuple[Network, Network]
@@ -101,7 +101,7 @@ def _ascend(
         return lax.scan(step, start, jnp.arange(steps))[1].max().clip(min=0)
 
 
-class Rules(NamedTuple):
+class Settings(NamedTuple):
     """The numbers of a game. `weight` multiplies the payoff in g's loss."""
 
     n: int
@@ -113,12 +113,12 @@ class Rules(NamedTuple):
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def play(
-    payoff: Payoff, width: int, key: PRNGKeyArray, g: Any, samples: Any, rules: Rules
+def train_adversarially(
+    payoff: Payoff, width: int, key: PRNGKeyArray, g: Any, samples: Any, settings: Settings
 ) -> tuple[Any, Array]:
     """Trains g and a network f on source loss plus payoff, while the adversary ascends.
 
-    `samples` are x, a y of variance one and the target's x, padded beyond `rules.n`. The payoff's
+    `samples` are x, a y of variance one and the target's x, padded beyond `settings.n`. The payoff's
     weight ramps up as in DANN, and all rates fall to zero. Returns g and the recent mean payoff.
     """
     x, y, target_x = samples
@@ -129,30 +129,34 @@ def play(
         return (source - centre) / spread, (target - centre) / spread
 
     def loss(players: tuple[Any, Network, Adversary], t: Array) -> tuple[Array, Array]:
-        (g, f, adversary), rows = players, (t * BATCH + jnp.arange(BATCH)) % rules.n
+        (g, f, adversary), rows = players, (t * BATCH + jnp.arange(BATCH)) % settings.n
         source, target = features(g, rows)
-        weight = rules.weight * jnp.tanh(5 * (t + 1) / rules.steps)
+        weight = settings.weight * jnp.tanh(5 * (t + 1) / settings.steps)
 
         def reverse(z: Array) -> Array:
             return lax.stop_gradient((1 + weight) * z) - weight * z
 
-        value = payoff(adversary, f, reverse(source), reverse(target), rules.c)  # type: ignore[arg-type]
+        value = payoff(adversary, f, reverse(source), reverse(target), settings.c)  # type: ignore[arg-type]
         return jnp.mean(jnp.square(output(f, source.T)[0] - y[rows])) - value, value
 
     def step(t: Array, carry: Any) -> Any:
         players, state, recent = carry
         gradient, value = jax.grad(loss, has_aux=True)(players, t)
         updates, state = adam.update(gradient, state)
-        rates = (rules.feature_rate, 3e-3, 5e-3)
+        rates = (settings.feature_rate, 3e-3, 5e-3)
         g, f, adversary = (
-            optax.tree.add_scale(player, -rate * (1 - t / rules.steps), update)
+            optax.tree.add_scale(player, -rate * (1 - t / settings.steps), update)
             for player, rate, update in zip(players, rates, updates, strict=True)
         )
-        return (g, f, _bounded(adversary, rules.radius)), state, 0.99 * recent + 0.01 * value
+        return (g, f, _bounded(adversary, settings.radius)), state, 0.99 * recent + 0.01 * value
 
     adam, (for_head, for_adversary) = optax.scale_by_adam(b1=0.5, b2=0.99), jax.random.split(key)
-    start = features(g, jnp.arange(512) % rules.n)[0]
+    start = features(g, jnp.arange(512) % settings.n)[0]
     f = spread_network(for_head, start.T, (width, width), jnp.zeros(()))
-    players = g, f, _bounded(_pair(for_adversary, (start.shape[1], width, width, 1)), rules.radius)
-    players, _, recent = lax.fori_loop(0, rules.steps, step, (players, adam.init(players), 0.0))
+    players = (
+        g,
+        f,
+        _bounded(_pair(for_adversary, (start.shape[1], width, width, 1)), settings.radius),
+    )
+    players, _, recent = lax.fori_loop(0, settings.steps, step, (players, adam.init(players), 0.0))
     return players[0], recent

@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from dare import checks
-from dare.checks import InputError
-from dare.devices import full_precision
+from dare.core import checks
+from dare.core.checks import InputError
+from dare.runtime.devices import full_precision
 
 
 def check_constants(c: Any, radius: Any) -> None:

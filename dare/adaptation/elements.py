@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import scipy
 
-from dare.problems.base import Hints
+from dare.core.hints import Hints
 
 MAX_NODES = 1300
 
@@ -38,8 +38,8 @@ class Elements(NamedTuple):
     @staticmethod
     def at(n: int, dim: int, hints: Hints) -> "Elements":
         """A grid that is finer than the scale that n samples resolve."""
-        beta = min(hints.beta or 1, 2)
-        cells = (4 if dim == 1 else 1.5 * max(beta, 1)) * Hints(beta, dim).resolution(n)
+        beta = min(hints.working_beta, 2)
+        cells = (4 if dim == 1 else 1.5 * max(beta, 1)) * Hints(beta, dim).cells_per_axis(n)
         return Elements(dim, min(math.ceil(cells), int(MAX_NODES ** (1 / dim)) - 1), beta)
 
     @property

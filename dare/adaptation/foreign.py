@@ -6,10 +6,11 @@ import numpy as np
 from jaxtyping import PRNGKeyArray
 
 from dare.adaptation.methods import Method
+from dare.core.data import Data
+from dare.core.hints import Hints
 from dare.estimators.base import Fit
 from dare.estimators.foreign import Scikit
 from dare.problems.adaptation import Observed
-from dare.problems.base import Data, Hints
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,7 +21,7 @@ class Skada(Method, Scikit):
     target, whose y is NaN. Wrap an object yourself only to give it a name.
     """
 
-    def fit(self, key: PRNGKeyArray, data: Observed, hints: Hints) -> Fit:  # type: ignore[override]
+    def estimate(self, key: PRNGKeyArray, data: Observed, hints: Hints) -> Fit:  # type: ignore[override]
         x, y = np.vstack([data.x, data.target_x]), np.append(data.y, np.full(len(data.y), np.nan))
         domains = np.repeat([1, -1], len(data.y))
-        return Scikit.fit(self, key, Data(x, y), hints, sample_domain=domains)
+        return Scikit.estimate(self, key, Data(x, y), hints, sample_domain=domains)

@@ -12,15 +12,15 @@ import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from dare import checks
 from dare.adaptation import adversary, search
 from dare.adaptation.adapted import RADIUS, Adapted, solve
 from dare.adaptation.closed_form import from_moments
 from dare.adaptation.elements import Moments
 from dare.adaptation.maps import FeatureNetwork, Identity, Shift
+from dare.core import checks
+from dare.core.hints import Hints
 from dare.estimators.base import Estimator, Fit
 from dare.problems.adaptation import Family, Observed
-from dare.problems.base import Hints
 from dare.problems.domains import MAX_FEATURE_DIM
 
 Form = Literal["exact", "adversarial"]
@@ -73,7 +73,7 @@ class FeatureMethod(Method):
         """Changes f after its fit on the source."""
         return model
 
-    def fit(self, key: PRNGKeyArray, data: Observed, hints: Hints) -> Fit:
+    def estimate(self, key: PRNGKeyArray, data: Observed, hints: Hints) -> Fit:
         x, y, target_x = (np.asarray(array, np.float64) for array in data[:3])
         data = data._replace(x=x, y=y, target_x=target_x, family=self.family or data.family)
         unit = float(y.std()) or 1.0
@@ -162,7 +162,7 @@ class AdversarialMethod(FeatureMethod):
         """The weight of the source in its payoff."""
         return self.c_d
 
-    def _play(
+    def _train_features(
         self, key: PRNGKeyArray, data: Observed, hints: Hints, payoff: Any, bound: float
     ) -> Any:
         """`bound` limits the norm of each of the adversary's layers."""
@@ -170,7 +170,7 @@ class AdversarialMethod(FeatureMethod):
             return Identity()
         n, (for_starts, for_game) = len(data.y), jax.random.split(key)
         padded = [array[np.arange(2 ** max(14, (n - 1).bit_length())) % n] for array in data[:3]]
-        width, steps = 32 if hints.freedom(n) <= 128 else 64, self.steps or 1000 + n // 8
+        width, steps = 32 if hints.parameters(n) <= 128 else 64, self.steps or 1000 + n // 8
         rate = 2e-2 if data.family == "network" else 8e-3 * data.x.std(axis=0).mean()
 
         def train(g: Any, scouting: bool) -> Any:
@@ -178,8 +178,10 @@ class AdversarialMethod(FeatureMethod):
             numbers = map(
                 float, (self.constant, self.weight, bound, rate if scouting else rate / 4)
             )
-            rules = adversary.Rules(n, length, *numbers)
-            g, value = jax.device_get(adversary.play(payoff, width, for_game, g, padded, rules))
+            settings = adversary.Settings(n, length, *numbers)
+            g, value = jax.device_get(
+                adversary.train_adversarially(payoff, width, for_game, g, padded, settings)
+            )
             return g if abs(value) < 1e3 else None
 
         if data.family == "network":
@@ -211,7 +213,7 @@ class Discrepancy(AdversarialMethod):
 
     def choose(self, key: PRNGKeyArray, data: Observed, hints: Hints) -> Any:
         if self.form == "adversarial" or data.family == "identity":
-            return self._play(key, data, hints, adversary.pair_payoff, 3.0)
+            return self._train_features(key, data, hints, adversary.pair_payoff, 3.0)
         if data.family == "network":
             return search.best_network(key, data[:3], hints, self.c_d, self.radius or RADIUS)
         mirrors = (False, True) if data.family == "reflection" else (False,)
@@ -231,7 +233,7 @@ class DANN(AdversarialMethod):
         return self.weight / 4 * gap @ np.linalg.solve(pooled + 1e-3 * np.eye(len(gap)), gap)
 
     def choose(self, key: PRNGKeyArray, data: Observed, hints: Hints) -> Any:
-        return self._play(key, data, hints, adversary.dann_payoff, 100.0)
+        return self._train_features(key, data, hints, adversary.dann_payoff, 100.0)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -250,7 +252,7 @@ class MDD(AdversarialMethod):
         checks.real("margin", self.margin, 1)
 
     def choose(self, key: PRNGKeyArray, data: Observed, hints: Hints) -> Any:
-        return self._play(key, data, hints, adversary.mdd_payoff, 12.0)
+        return self._train_features(key, data, hints, adversary.mdd_payoff, 12.0)
 
     @property
     def constant(self) -> float:

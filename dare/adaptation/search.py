@@ -16,8 +16,8 @@ from jaxtyping import Array, PRNGKeyArray
 from dare.adaptation.closed_form import from_moments
 from dare.adaptation.elements import Elements, Moments
 from dare.adaptation.maps import FeatureNetwork, Shift, into_cube
-from dare.devices import full_precision
-from dare.problems.base import Hints
+from dare.core.hints import Hints
+from dare.runtime.devices import full_precision
 
 STARTS = 6
 SCOUT_ROWS = 1024
@@ -151,7 +151,9 @@ def from_many_starts(
 
     def score(g: FeatureNetwork) -> float:
         loss, source, target = _fit_terms(g, samples, elements, n)
-        return loss + divergence(source, target) + np.count_nonzero(g.scale) * hints.freedom(n) / n
+        return (
+            loss + divergence(source, target) + np.count_nonzero(g.scale) * hints.parameters(n) / n
+        )
 
     def candidates(g: FeatureNetwork | None) -> list[FeatureNetwork]:
         sound = g is not None and all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(g))

@@ -11,7 +11,7 @@ import typer
 from typer import Argument, Option
 
 import dare
-from dare.checks import InputError, Stopped
+from dare.core.checks import InputError, Stopped
 
 app = typer.Typer(
     help="Does this estimator reach the rate that the theory promises, and if not, why not?",

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from dare import checks
-from dare.checks import InputError
+from dare.core import checks
+from dare.core.checks import InputError
 from dare.paper.figures import all_figures
 from dare.sweeps.outputs import save, write_report
 from dare.sweeps.result import load

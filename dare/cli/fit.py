@@ -5,8 +5,8 @@ import json
 import sys
 from typing import Any
 
-from dare import checks
-from dare.checks import InputError
+from dare.core import checks
+from dare.core.checks import InputError
 from dare.rates.rate import fit_rate
 from dare.reading.tables import read_curves
 from dare.report.tables import Summary

@@ -17,11 +17,11 @@ from typing import Any
 import jax
 import typer
 
-from dare import devices
-from dare.checks import InputError, Stopped
+from dare.core.checks import InputError, Stopped
+from dare.core.statuses import MEASURED
 from dare.reading.spec import Spec
 from dare.report.tables import plain_table, terms_table
-from dare.statuses import MEASURED
+from dare.runtime import devices
 from dare.sweeps import engine, resume
 from dare.sweeps.plan import Experiment
 from dare.sweeps.result import Result

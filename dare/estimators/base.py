@@ -12,12 +12,12 @@ import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from dare.checks import InputError
-from dare.precision import large_offset
-from dare.problems.base import Hints
-from dare.usercode.compilation import Compilations, forget_stale_traces
-from dare.usercode.isolation import isolated, recorded_warnings, seed_of
-from dare.usercode.survey import Survey, digest_of_files, is_built_in, survey
+from dare.core.checks import InputError
+from dare.core.hints import Hints
+from dare.core.precision import large_offset
+from dare.runtime.usercode.compilation import Compilations, forget_stale_traces
+from dare.runtime.usercode.isolation import isolated, recorded_warnings, seed_of
+from dare.runtime.usercode.survey import Survey, digest_of_files, is_built_in, survey
 
 
 class Fit(eqx.Module):
@@ -87,19 +87,19 @@ class Estimator(ABC):
     kind: ClassVar[str]
     setting: ClassVar[str] = "regression"
     shares_sizes: ClassVar[bool] = False
-    """Whether `fit_group` wants all the nested samples of one replicate, smallest first."""
+    """Whether `estimate_each` wants all the nested samples of one replicate, smallest first."""
 
     name: str | None = None
 
     @abstractmethod
-    def fit(self, key: PRNGKeyArray, data: Any, hints: Hints) -> Fit:
+    def estimate(self, key: PRNGKeyArray, data: Any, hints: Hints) -> Fit:
         """Fits one data set."""
 
-    def fit_group(
+    def estimate_each(
         self, keys: Sequence[PRNGKeyArray], datas: Sequence[Any], hints: Hints
     ) -> Iterator[Fit]:
         """Fits several data sets. Each result is what `fit` would give."""
-        return (self.fit(key, data, hints) for key, data in zip(keys, datas, strict=True))
+        return (self.estimate(key, data, hints) for key, data in zip(keys, datas, strict=True))
 
     def check(self, n: int, dim: int, hints: Hints) -> None:  # noqa: B027
         """Refuses, before any work starts, a size or a problem that this cannot fit."""
@@ -234,7 +234,7 @@ class JaxEstimator(Estimator):
         rows = self.capacity(len(data[0]))
         return jax.tree.map(lambda array: stack_padded([array], rows, *array.shape[1:])[0], data)
 
-    def fit(self, key: PRNGKeyArray, data: Any, hints: Hints) -> Fit:
+    def estimate(self, key: PRNGKeyArray, data: Any, hints: Hints) -> Fit:
         n, dim = data[0].shape
         data, offset = self.centred(data)
         fit = self.compile(_call, n, hints)(self.program(n, dim, hints), key, self.pad(data))

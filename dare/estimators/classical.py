@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from dare import checks
-from dare.checks import InputError
+from dare.core import checks
+from dare.core.checks import InputError
+from dare.core.data import Data
+from dare.core.hints import Hints
 from dare.estimators.base import Estimator, Fit, Shifted, check_points, ranges_of
 from dare.estimators.foreign import Scikit
 from dare.estimators.local import LocalModel, chosen_bandwidth
-from dare.problems.base import Data, Hints
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,12 +51,14 @@ class Neighbours(Estimator):
         if self.k is not None and self.k > n:
             raise InputError(f"k is {self.k}; lower it to the smallest n, {n}")
 
-    def fit(self, key: PRNGKeyArray, data: Data, hints: Hints) -> Fit:
+    def estimate(self, key: PRNGKeyArray, data: Data, hints: Hints) -> Fit:
         from sklearn.neighbors import KNeighborsRegressor
 
         n = len(data.y)
-        k = self.k or math.ceil(n / Hints(min(hints.beta or 1, 1.5), hints.dim).freedom(n) / 3)
-        model = Scikit(KNeighborsRegressor(k)).fit(key, data, hints).model
+        k = self.k or math.ceil(
+            n / Hints(min(hints.working_beta, 1.5), hints.dim).parameters(n) / 3
+        )
+        model = Scikit(KNeighborsRegressor(k)).estimate(key, data, hints).model
         return Fit(_Blockwise(model, np.ones(data.x.shape[1])), {"neighbours": k})
 
 
@@ -83,17 +86,17 @@ class KernelRidge(Estimator):
     def check(self, n: int, dim: int, hints: Hints) -> None:
         checks.whole("the sample size n of kernel ridge", n, 1, 2**14)
 
-    def fit(self, key: PRNGKeyArray, data: Data, hints: Hints) -> Fit:
+    def estimate(self, key: PRNGKeyArray, data: Data, hints: Hints) -> Fit:
         from sklearn import kernel_ridge
         from sklearn.gaussian_process.kernels import Matern
 
         n = len(data.y)
-        order = self.order or min(math.ceil((hints.beta or 1) - 0.5) + 0.5, 2.5)
-        penalty = self.penalty or hints.resolution(n) ** -(2 * order + hints.dim)
+        order = self.order or min(math.ceil(hints.working_beta - 0.5) + 0.5, 2.5)
+        penalty = self.penalty or hints.cells_per_axis(n) ** -(2 * order + hints.dim)
         ridge = kernel_ridge.KernelRidge(alpha=n * penalty, kernel=Matern(0.5, nu=order))
         ranges, mean = ranges_of(data.x), float(np.mean(data.y, dtype=np.float64))
         scaled = Data(data.x / ranges, np.asarray(data.y, np.float64) - mean)
-        model = _Blockwise(Scikit(ridge).fit(key, scaled, hints).model, ranges)
+        model = _Blockwise(Scikit(ridge).estimate(key, scaled, hints).model, ranges)
         return Fit(Shifted(model, mean), {"penalty": penalty})
 
     def cost(self, n: int, dim: int, hints: Hints) -> float:
@@ -128,7 +131,9 @@ class LocalPolynomial(Estimator):
 
     def _degree(self, hints: Hints) -> int:
         return (
-            min(max(1, math.ceil(hints.beta or 1) - 1), 5) if self.degree is None else self.degree
+            min(max(1, math.ceil(hints.working_beta) - 1), 5)
+            if self.degree is None
+            else self.degree
         )
 
     def check(self, n: int, dim: int, hints: Hints) -> None:
@@ -137,7 +142,7 @@ class LocalPolynomial(Estimator):
                 f"the polynomial has {terms} terms, past the limit of 64; lower its degree"
             )
 
-    def fit(self, key: PRNGKeyArray, data: Data, hints: Hints) -> Fit:
+    def estimate(self, key: PRNGKeyArray, data: Data, hints: Hints) -> Fit:
         degree, mean = self._degree(hints), float(np.mean(data.y, dtype=np.float64))
         x, y = data.x, np.asarray(data.y, np.float64) - mean
         ranges = np.ones(x.shape[1]) if self.bandwidth else ranges_of(x)

@@ -13,11 +13,12 @@ import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 from threadpoolctl import threadpool_limits
 
-from dare.checks import InputError
+from dare.core.checks import InputError
+from dare.core.data import Data, digest_of
+from dare.core.hints import Hints
 from dare.estimators.base import Estimator, Fit, JaxEstimator, Program
-from dare.problems.base import Data, Hints, digest_of
-from dare.usercode.compilation import guarded
-from dare.usercode.isolation import isolated, seed_of
+from dare.runtime.usercode.compilation import guarded
+from dare.runtime.usercode.isolation import isolated, seed_of
 
 
 def fresh_copy(prototype: Any, key: PRNGKeyArray) -> Any:
@@ -90,7 +91,7 @@ class Scikit(Estimator):
     def kind(self) -> str:  # type: ignore[override]
         return type(self.model).__name__
 
-    def fit(self, key: PRNGKeyArray, data: Data, hints: Hints, **options: Any) -> Fit:
+    def estimate(self, key: PRNGKeyArray, data: Data, hints: Hints, **options: Any) -> Fit:
         """Fits a fresh copy to its own copies of the data."""
         config = vars(self)["_config"]
         with _configured(config):

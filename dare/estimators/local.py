@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from dare.core.hints import Hints
 from dare.estimators.base import check_points
-from dare.problems.base import Hints
 
 PILOT = 2048
 """The samples that choose the bandwidth. Leaving each out in turn costs the square of this."""
@@ -85,9 +85,9 @@ def chosen_bandwidth(x: Any, y: Any, degree: int, hints: Hints, ranges: np.ndarr
     constants = (degree + 2) / 4 * FACTORS
     losses: list[float] = []
     for constant in constants:
-        bandwidth = constant / hints.resolution(size)
+        bandwidth = constant / hints.cells_per_axis(size)
         losses.append(LocalModel.of(x[:size], y[:size], degree, bandwidth, ranges).left_out_loss())
         # Narrow windows are slow to fit, so stop once halving the best has not helped.
         if len(losses) - np.argmin(losses) > 2:
             break
-    return float(constants[np.argmin(losses)] / hints.resolution(len(y)))
+    return float(constants[np.argmin(losses)] / hints.cells_per_axis(len(y)))

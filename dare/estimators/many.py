@@ -13,15 +13,17 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from dare import checks, devices
-from dare.checks import InputError
+from dare.core import checks
+from dare.core.checks import InputError
+from dare.core.data import Data
+from dare.core.hints import Hints
+from dare.core.precision import large_offset
+from dare.core.statuses import FLAWED, MEASURED
 from dare.estimators.base import Estimator, Fit, JaxEstimator, Program, call_each, take
 from dare.estimators.foreign import as_estimator
-from dare.precision import large_offset
-from dare.problems.base import Data, Hints
-from dare.statuses import FLAWED, MEASURED
-from dare.usercode.isolation import isolated
-from dare.usercode.workers import Workers, helpers_for
+from dare.runtime import devices
+from dare.runtime.usercode.isolation import isolated
+from dare.runtime.usercode.workers import Workers, helpers_for
 
 CHUNK_SECONDS = 0.25
 
@@ -204,7 +206,7 @@ def _fit_one(
     place, (x, y) = item
     key = jax.random.fold_in(jax.random.wrap_key_data(jnp.asarray(key_data)), place)
     with method.isolated(key) as warned:
-        fit = method.fit(key, Data(x[order], y[order]), hints)
+        fit = method.estimate(key, Data(x[order], y[order]), hints)
     return _Fitted(place, fit.with_warnings(warned), x[:16])
 
 

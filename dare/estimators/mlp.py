@@ -14,16 +14,18 @@ import numpy as np
 import optax
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from dare import checks, devices
-from dare.checks import InputError
-from dare.devices import full_precision
+from dare.core import checks
+from dare.core.checks import InputError
+from dare.core.data import Data
+from dare.core.hints import Hints
 from dare.estimators.base import Fit, JaxEstimator, Shape, check_points
 from dare.networks import Layer, Network, forward, fused, output
 from dare.networks.bottleneck import PILOTS, learn_projection
 from dare.networks.initialisation import he_network, spread_network
 from dare.networks.padded import block_rows, first_rows, loss_over, standardise
 from dare.networks.training import CHECKPOINTS, Budget, Stepper, train
-from dare.problems.base import Data, Hints
+from dare.runtime import devices
+from dare.runtime.devices import full_precision
 
 WIDTHS = (130, 48), (1100, 64), (4000, 96), (math.inf, 128)
 """The default width, by the most linear pieces that it is used for."""
@@ -206,9 +208,9 @@ class MLP(JaxEstimator):
         """The widths of the hidden layers at sample size n."""
         if isinstance(self.width, tuple):
             return self.width
-        pieces = hints.freedom(n) * _fineness(n, hints) ** 3
+        pieces = hints.parameters(n) * _fineness(n, hints) ** 3
         default = next(width for most, width in WIDTHS if pieces <= most)
-        simple = self.width is None and hints.dim == 1 and hints.freedom(n) < 12
+        simple = self.width is None and hints.dim == 1 and hints.parameters(n) < 12
         depth = self.depth or (2 if simple else 3)
         return (default if self.width is None else self.width,) * depth  # type: ignore[return-value]
 
@@ -220,7 +222,7 @@ class MLP(JaxEstimator):
 
     def rate_at(self, n: int, hints: Hints) -> float:
         """The peak learning rate: higher when there is much to learn, lower for fine detail."""
-        ramp = _unit(math.log2(hints.freedom(n) / 32) / 3)
+        ramp = _unit(math.log2(hints.parameters(n) / 32) / 3)
         default = 6e-4 * (1 + 0.8 * ramp) / _fineness(n, hints) * 2.5 ** self._haste(n, hints)
         return float(self.learning_rate or default)
 
@@ -281,7 +283,7 @@ class MLP(JaxEstimator):
         checkpoints = int(CHECKPOINTS * math.sqrt(growth))
         budget = search, steps - search, self.rate_at(n, hints), checkpoints
         kept = n - max(1, round(self.validation * n)) if self.validation else None
-        resolution = hints.resolution(n)
+        resolution = hints.cells_per_axis(n)
         roughness = min(0.2 * math.log2(resolution / 7), 0.8) if resolution > 9 else 0.0
         stepper, path = self._stepper(inputs, widths, math.ceil(steps * growth))
         rows, held, limits, rough = jax.tree.map(_scalar, (n, kept, budget, roughness))
@@ -350,11 +352,11 @@ def _is_dead(network: Network, x: Array) -> Array:
 
 def _fineness(n: int, hints: Hints) -> float:
     """Above 1 where n resolves more cells along an axis than a layer has kinks for."""
-    return max(1, hints.resolution(n) / 32) ** 0.5
+    return max(1, hints.cells_per_axis(n) / 32) ** 0.5
 
 
 def _detail(n: int, hints: Hints) -> float:
-    return math.sqrt(n * hints.freedom(n)) * _fineness(n, hints)
+    return math.sqrt(n * hints.parameters(n)) * _fineness(n, hints)
 
 
 def _unit(value: float) -> float:

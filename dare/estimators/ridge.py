@@ -13,7 +13,7 @@ class Readout(NamedTuple):
     """Weights on the free and then the penalised columns, with the fit's degrees of freedom."""
 
     weights: np.ndarray
-    freedom: float
+    degrees_of_freedom: float
     train_loss: float
 
 

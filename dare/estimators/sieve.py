@@ -10,11 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from dare import checks
+from dare.core import checks
+from dare.core.data import Data
+from dare.core.hints import Hints
 from dare.estimators import ridge
 from dare.estimators.base import Estimator, Fit, check_points
 from dare.estimators.kinks import ROWS, Kinks
-from dare.problems.base import Data, Hints
 
 ANCHORS = 256
 SEGMENTS = 2**13, 2**17
@@ -70,14 +71,14 @@ class Sieve(Estimator):
     def width_at(self, n: int, hints: Hints) -> int:
         """The number of kinks at sample size n."""
         # Random kinks approximate a smooth target well only when there are many to spare.
-        spare = 4 * min(max(hints.beta or 1, 1), 2) ** 2
-        wanted = 2 ** math.ceil(math.log2(spare * hints.freedom(n)) - 1e-9)
+        spare = 4 * min(max(hints.working_beta, 1), 2) ** 2
+        wanted = 2 ** math.ceil(math.log2(spare * hints.parameters(n)) - 1e-9)
         return self.width or min(max(wanted, 128), 2048 if n <= 2**16 else 4096)
 
-    def fit(self, key: PRNGKeyArray, data: Data, hints: Hints) -> Fit:
-        return next(self.fit_group([key], [data], hints))
+    def estimate(self, key: PRNGKeyArray, data: Data, hints: Hints) -> Fit:
+        return next(self.estimate_each([key], [data], hints))
 
-    def fit_group(
+    def estimate_each(
         self, keys: Sequence[PRNGKeyArray], datas: Sequence[Data], hints: Hints
     ) -> Iterator[Fit]:
         """Nested samples with one width share a Gram matrix, summed in the same order always."""
@@ -98,7 +99,10 @@ class Sieve(Estimator):
                 readout = ridge.solve(
                     whole, n, x.shape[1] + 1, penalty=self.penalty, power=power, xp=xp
                 )
-            diagnostics = {"train_loss": readout.train_loss, "freedom": readout.freedom}
+            diagnostics = {
+                "train_loss": readout.train_loss,
+                "degrees_of_freedom": readout.degrees_of_freedom,
+            }
             model = SieveModel(kinks, readout.weights, float(offset))
             yield Fit(model, {**diagnostics, "width": width})
 

@@ -9,11 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from dare import checks
+from dare.core import checks
+from dare.core.data import BLOCK, Data
+from dare.core.hints import Hints
 from dare.estimators.base import Estimator, Fit, Shifted
 from dare.estimators.mlp import MLP, NetworkModel
 from dare.networks import Layer, Network
-from dare.problems.base import BLOCK, Data, Hints, squared_error
+from dare.problems.base import squared_error
 
 CORE_DEPTH = 3
 DOUBLINGS = 16
@@ -93,7 +95,7 @@ class SparseNetwork(Estimator):
 
     def weights_at(self, n: int, hints: Hints) -> int:
         """The most non-zero weights and biases."""
-        return 256 + math.ceil(self.sparsity * hints.freedom(n) * math.log(n))
+        return 256 + math.ceil(self.sparsity * hints.parameters(n) * math.log(n))
 
     def _core(self, n: int, dim: int, hints: Hints) -> MLP:
         """The widest network whose weights, with those of the deep layers, are within the budget."""
@@ -108,9 +110,9 @@ class SparseNetwork(Estimator):
     def check(self, n: int, dim: int, hints: Hints) -> None:
         self._core(n, dim, hints)
 
-    def fit(self, key: PRNGKeyArray, data: Data, hints: Hints) -> Fit:
+    def estimate(self, key: PRNGKeyArray, data: Data, hints: Hints) -> Fit:
         n, dim = data.x.shape
-        core = self._core(n, dim, hints).fit(key, data, hints)
+        core = self._core(n, dim, hints).estimate(key, data, hints)
         bound = self.bound or min(2 * float(np.abs(data.y).max()), 2**DOUBLINGS)
         network = _into_class(_as_one_network(core.model), self.depth_at(n), bound)
         nonzero = sum(np.count_nonzero(array) for array in jax.tree.leaves(network))

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from dare import devices
 from dare.networks.passes import Network, output
 from dare.networks.steps import Batches
+from dare.runtime import devices
 
 MIN_EPOCH = 2**14
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from dare.checks import InputError
+from dare.core.checks import InputError
 from dare.paper.tables import write_result, write_table
 from dare.problems.domains import Mirror, Translation
 from dare.problems.holder import Holder

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from dare.checks import InputError
+from dare.core.checks import InputError
 from dare.report.tables import csv_text
 from dare.sweeps.result import Result
 

@@ -10,28 +10,20 @@ import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from dare import checks, devices
-from dare.problems.base import (
-    BLOCK,
-    TEST_POINTS,
-    Data,
-    Draw,
-    Keys,
-    Problem,
-    digest_of,
-    in_blocks,
-    squared_error,
-)
+from dare.core import checks
+from dare.core.data import BLOCK, Data, Keys, digest_of, in_blocks
+from dare.problems.base import TEST_POINTS, Draw, Problem, squared_error
 from dare.problems.functions import Function, call, check_function
 from dare.problems.regression import true_values
-from dare.usercode.isolation import isolated, seed_of
+from dare.runtime import devices
+from dare.runtime.usercode.isolation import isolated, seed_of
 
 Family = Literal["identity", "translation", "reflection", "network"]
 """The class G that a method searches. `reflection` is translations that may also mirror x₁."""
 Sampler = Callable[[PRNGKeyArray, int], Any]
 
 
-class World(NamedTuple):
+class Truth(NamedTuple):
     """The truth: samplers of x, the regression functions h = f ∘ g₀, and g₀ if it is known."""
 
     source: Sampler
@@ -60,7 +52,7 @@ class Observed(NamedTuple):
 class AdaptationDraw(Draw):
     """Samples and noiseless test points of both domains."""
 
-    world: World
+    world: Truth
     family: Family
     source: Data
     target: Data
@@ -103,7 +95,7 @@ class Scenario(Problem):
         checks.real("noise", self.noise, 0)
 
     @abstractmethod
-    def truth(self, key: PRNGKeyArray) -> World:
+    def truth(self, key: PRNGKeyArray) -> Truth:
         """The world of one replicate."""
 
     def draw(self, keys: Keys, n: int) -> AdaptationDraw:
@@ -114,7 +106,7 @@ class Scenario(Problem):
         def sample(
             purpose: str, sampler: Sampler, function: Function, n: int, noise: float
         ) -> Data:
-            def block(key: PRNGKeyArray) -> Data:
+            def block(key: PRNGKeyArray, index: int) -> Data:
                 for_inputs, for_errors = jax.random.split(key)
                 x = sampler(for_inputs, BLOCK) if self.built_in else _sample(sampler, for_inputs)
                 if np.shape(x) != (BLOCK, self.inputs):

@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from dare.checks import InputError
-from dare.problems.base import Hints
+from dare.core.checks import InputError
+from dare.core.hints import Hints
 from dare.problems.holder import check_smoothness
 from dare.problems.regression import RegressionProblem
-from dare.problems.series import Series, rough_ladder
+from dare.problems.series import Series, rough_levels
 from dare.theory import minimax_exponent
 
 
@@ -24,9 +24,9 @@ class Components(eqx.Module):
 
     @staticmethod
     def draw(key: PRNGKeyArray, beta: float, coordinates: Array) -> "Components":
-        ladder = rough_ladder(beta, coordinates.shape[1])
+        levels = rough_levels(beta, coordinates.shape[1])
         return Components(
-            jax.vmap(ladder.draw)(jax.random.split(key, len(coordinates))), coordinates
+            jax.vmap(levels.draw)(jax.random.split(key, len(coordinates))), coordinates
         )
 
     @jax.jit

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from dare.problems.base import BLOCK
+from dare.core.data import BLOCK
 
 Design = Literal["uniform", "tilted", "manifold"]
 Errors = Literal["gaussian", "student-t", "heteroscedastic"]

@@ -8,13 +8,13 @@ import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from dare import checks
-from dare.checks import InputError
-from dare.problems.adaptation import Family, Sampler, Scenario, World
-from dare.problems.base import Hints
+from dare.core import checks
+from dare.core.checks import InputError
+from dare.core.hints import Hints
+from dare.problems.adaptation import Family, Sampler, Scenario, Truth
 from dare.problems.functions import Function
 from dare.problems.holder import check_smoothness
-from dare.problems.series import rough_ladder
+from dare.problems.series import rough_levels
 from dare.theory import minimax_exponent
 
 MAX_FEATURE_DIM = 4
@@ -53,11 +53,11 @@ class _HolderScenario(Scenario):
         return Hints(self.beta, self.feature_dim or self.inputs)
 
     def _outer(self, key: PRNGKeyArray, radius: float | None = None) -> Function:
-        return rough_ladder(self.beta, self.hints.dim, radius).draw(key)
+        return rough_levels(self.beta, self.hints.dim, radius).draw(key)
 
     def _moved(
         self, key: PRNGKeyArray, source: Function, target: Function, mirrored: bool
-    ) -> World:
+    ) -> Truth:
         """The unit cube, and a copy shifted by 1.5 to 2.5 along x₁ and up to ½ along the rest."""
         dim = self.inputs
         shift = _uniform(key, dim) - 0.5
@@ -68,7 +68,7 @@ class _HolderScenario(Scenario):
             x = np.asarray(x)
             return np.where(x[:, :1] > 1.25, signs * (x - shift), x)
 
-        return World(
+        return Truth(
             lambda key, n: _uniform(key, n, dim),
             lambda key, n: signs * _uniform(key, n, dim) + shift,
             lambda x: source(features(x)),
@@ -84,7 +84,7 @@ class Translation(_HolderScenario):
     kind = "translation"
     family = "translation"
 
-    def truth(self, key: PRNGKeyArray) -> World:
+    def truth(self, key: PRNGKeyArray) -> Truth:
         for_outer, for_shift = jax.random.split(key)
         outer = self._outer(for_outer)
         return self._moved(for_shift, outer, outer, mirrored=False)
@@ -100,7 +100,7 @@ class Mirror(_HolderScenario):
     kind = "mirror"
     family = "reflection"
 
-    def truth(self, key: PRNGKeyArray) -> World:
+    def truth(self, key: PRNGKeyArray) -> Truth:
         for_outer, for_shift, for_coin = jax.random.split(key, 3)
         outer = self._outer(for_outer)
         return self._moved(for_shift, outer, outer, mirrored=bool(_uniform(for_coin) < 0.5))
@@ -129,7 +129,7 @@ class Impossible(_HolderScenario):
         if self.world not in (1, -1):
             raise InputError(f"world is {self.world!r}; give 1 or -1")
 
-    def truth(self, key: PRNGKeyArray) -> World:
+    def truth(self, key: PRNGKeyArray) -> Truth:
         for_outer, for_shift = jax.random.split(key)
         rough = self._outer(for_outer, self.radius / 3)
 
@@ -163,7 +163,7 @@ class Nuisance(_HolderScenario):
     def ambient_theory(self) -> float:
         return minimax_exponent(self.beta, self.inputs)
 
-    def truth(self, key: PRNGKeyArray) -> World:
+    def truth(self, key: PRNGKeyArray) -> Truth:
         for_outer, for_places = jax.random.split(key)
         outer, order = self._outer(for_outer), np.argsort(_uniform(for_places, self.inputs))
         true, misleading = order[: self.hints.dim], order[self.hints.dim :]
@@ -180,7 +180,7 @@ class Nuisance(_HolderScenario):
             x[:, misleading] = 0.499 + 0.002 * x[:, misleading] + slope * signal
             return x
 
-        return World(
+        return Truth(
             lambda key, n: sample(key, n, 0.2),
             lambda key, n: sample(key, n, -0.45),
             function,
@@ -210,7 +210,7 @@ class CovariateShift(_HolderScenario):
         else:
             checks.real("ratio (a number, or 'unbounded')", self.ratio, 1)
 
-    def truth(self, key: PRNGKeyArray) -> World:
+    def truth(self, key: PRNGKeyArray) -> Truth:
         outer, low = self._outer(key), 0.0 if self.ratio == "unbounded" else 1 / float(self.ratio)
 
         def source(key: PRNGKeyArray, n: int) -> np.ndarray:
@@ -219,7 +219,7 @@ class CovariateShift(_HolderScenario):
             x[:, 0] *= 2 / (low + np.sqrt(low**2 + 4 * (1 - low) * x[:, 0] + 1e-30))
             return x
 
-        return World(source, lambda key, n: _uniform(key, n, self.inputs), outer, outer, np.asarray)
+        return Truth(source, lambda key, n: _uniform(key, n, self.inputs), outer, outer, np.asarray)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -264,5 +264,5 @@ class Domains(Scenario):
     def hints(self) -> Hints:
         return Hints(self.beta, self.dim if self.feature_dim is None else self.feature_dim)
 
-    def truth(self, key: PRNGKeyArray) -> World:
-        return World(self.source, self.target, self.f, self.target_f or self.f, self.features)
+    def truth(self, key: PRNGKeyArray) -> Truth:
+        return Truth(self.source, self.target, self.f, self.target_f or self.f, self.features)

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from dare.devices import full_precision
 from dare.networks import Layer, Network, output
 from dare.problems.series import Series
+from dare.runtime.devices import full_precision
 
 
 class FeatureMap(eqx.Module):

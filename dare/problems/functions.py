@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from dare.checks import InputError
-from dare.precision import rounding_step
-from dare.usercode.isolation import isolated
+from dare.core.checks import InputError
+from dare.core.precision import rounding_step
+from dare.runtime.usercode.isolation import isolated
 
 Function = Callable[[Any], Any]
 FINEST_NOISE = 300

@@ -6,13 +6,14 @@ import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from dare import checks
-from dare.checks import InputError
-from dare.problems.base import Data, Hints, Keys
+from dare.core import checks
+from dare.core.checks import InputError
+from dare.core.data import Data, Keys
+from dare.core.hints import Hints
 from dare.problems.bumps import MAX_ACTIVE
 from dare.problems.features import Composed, folded_projections
 from dare.problems.regression import RegressionDraw, RegressionProblem
-from dare.problems.series import Ladder, Series, rough_ladder
+from dare.problems.series import Levels, Series, rough_levels
 
 
 def check_smoothness(beta: float, active: int, radius: float | None = None) -> None:
@@ -64,8 +65,8 @@ class Holder(RegressionProblem):
         return self.feature_dim or self.dim
 
     @property
-    def ladder(self) -> Ladder:
-        return rough_ladder(self.beta, self.active_dim, self.radius)
+    def levels(self) -> Levels:
+        return rough_levels(self.beta, self.active_dim, self.radius)
 
     @property
     def hints(self) -> Hints:
@@ -73,7 +74,7 @@ class Holder(RegressionProblem):
 
     def target(self, key: PRNGKeyArray) -> Series | Composed:
         for_outer, for_features = jax.random.split(key)
-        outer = self.ladder.draw(for_outer)
+        outer = self.levels.draw(for_outer)
         if self.active_dim == self.dim:
             return outer
         return Composed(outer, folded_projections(for_features, self.dim, self.active_dim))

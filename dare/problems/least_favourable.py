@@ -6,11 +6,11 @@ import functools
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from dare.checks import InputError
-from dare.problems.base import Hints
+from dare.core.checks import InputError
+from dare.core.hints import Hints
 from dare.problems.holder import check_smoothness
 from dare.problems.regression import RegressionProblem
-from dare.problems.series import Ladder, Series
+from dare.problems.series import Levels, Series
 
 
 def sign_error(energy: np.ndarray) -> np.ndarray:
@@ -57,26 +57,26 @@ class LeastFavourable(RegressionProblem):
     def hints(self) -> Hints:
         return Hints(self.beta, self.dim)
 
-    def _ladder(self, cells: int) -> Ladder:
-        unit = Ladder.of(self.beta, self.dim, np.ones(1), np.ones(1), None)
-        return Ladder.of(
+    def _levels(self, cells: int) -> Levels:
+        unit = Levels.of(self.beta, self.dim, np.ones(1), np.ones(1), None)
+        return Levels.of(
             self.beta, self.dim, np.full(1, float(cells)), np.ones(1), self.radius or unit.norm
         )
 
     @functools.lru_cache(maxsize=256)  # noqa: B019
-    def ladder(self, n: int) -> Ladder:
+    def levels(self, n: int) -> Levels:
         """The family at sample size n: the m at which the signs are just too weak to detect."""
-        ratio = n * self._ladder(1).heights[0] ** 2 / self.noise**2
+        ratio = n * self._levels(1).heights[0] ** 2 / self.noise**2
         guess = ratio ** (1 / (2 * self.beta + self.dim))
         cells = np.unique(np.geomspace(guess / 3, guess * 3, 60).clip(1, 2**16).round())
-        ladders = [self._ladder(m) for m in cells]
-        squares = np.array([ladder.heights[0] ** 2 for ladder in ladders])
+        candidates = [self._levels(m) for m in cells]
+        squares = np.array([levels.heights[0] ** 2 for levels in candidates])
         risks = squares * sign_error(n * squares / cells**self.dim / self.noise**2)
-        return ladders[np.argmax(risks)]
+        return candidates[np.argmax(risks)]
 
     def target(self, key: PRNGKeyArray, n: int = 1024) -> Series:
         """A target of the family at sample size n."""
-        return self.ladder(n).draw(key, jitter=False)
+        return self.levels(n).draw(key, jitter=False)
 
     def target_at(self, key: PRNGKeyArray, n: int) -> Series:
         return self.target(key, n)
@@ -89,10 +89,10 @@ class LeastFavourable(RegressionProblem):
         """
         from scipy.stats import qmc
 
-        ladder = self.ladder(n)
-        square, share = ladder.heights[0] ** 2, ladder.scales[0] ** -self.dim
+        levels = self.levels(n)
+        square, share = levels.heights[0] ** 2, levels.scales[0] ** -self.dim
         points = qmc.Sobol(self.dim, seed=0).random_base2(16)
-        energies = np.prod(ladder.bump.profile(points) ** 2, axis=1)
+        energies = np.prod(levels.bump.profile(points) ** 2, axis=1)
         energies *= square / self.noise**2 / energies.mean()
         rates, weights = _as_exponentials()
         lost = np.expm1(-np.outer(rates, energies)).mean(axis=1)

@@ -8,23 +8,15 @@ import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from dare import checks, devices
-from dare.checks import InputError
-from dare.precision import rounding_step
-from dare.problems.base import (
-    BLOCK,
-    TEST_POINTS,
-    Data,
-    Draw,
-    Hints,
-    Keys,
-    Problem,
-    digest_of,
-    in_blocks,
-    squared_error,
-)
+from dare.core import checks
+from dare.core.checks import InputError
+from dare.core.data import BLOCK, Data, Keys, digest_of, in_blocks
+from dare.core.hints import Hints
+from dare.core.precision import rounding_step
+from dare.problems.base import TEST_POINTS, Draw, Problem, squared_error
 from dare.problems.designs import Design, Errors, draw_errors, draw_inputs
 from dare.problems.functions import Function, check_function, evaluate
+from dare.runtime import devices
 from dare.theory import minimax_exponent
 
 
@@ -94,7 +86,7 @@ class RegressionProblem(Problem):
 
     @property
     def ambient_theory(self) -> float | None:
-        beta, dim = self.hints
+        beta, dim = self.hints.beta, self.hints.dim
         return None if beta is None or dim == self.inputs else minimax_exponent(beta, self.inputs)
 
     @abstractmethod
@@ -115,8 +107,8 @@ class RegressionProblem(Problem):
             errors = np.asarray(draw_errors(for_errors, self.errors, x))
             return Data(x, true_values(self, target, x) + float(noise) * errors)
 
-        samples = in_blocks(lambda key: block(key, self.noise), keys("samples"), n)
-        test = in_blocks(lambda key: block(key, 0), keys("test"), TEST_POINTS)
+        samples = in_blocks(lambda key, _: block(key, self.noise), keys("samples"), n)
+        test = in_blocks(lambda key, _: block(key, 0), keys("test"), TEST_POINTS)
         return RegressionDraw(target, samples, test)
 
     def check(self, keys: Keys) -> None:

@@ -64,7 +64,7 @@ class Series(eqx.Module):
         )
 
 
-class Ladder(NamedTuple):
+class Levels(NamedTuple):
     """The scales and heights of a `Series` before anything is random, with their norm bound."""
 
     bump: Bump
@@ -76,11 +76,11 @@ class Ladder(NamedTuple):
     @staticmethod
     def of(
         beta: float, dim: int, scales: np.ndarray, heights: np.ndarray, radius: float | None
-    ) -> "Ladder":
+    ) -> "Levels":
         """With a `radius`, the heights are rescaled so that the norm bound equals it."""
         bump = bump_for(beta, dim)
         norm = norm_bound(bump, beta, scales, heights)
-        return Ladder(bump, beta, scales, heights * (radius or norm) / norm, radius or norm)
+        return Levels(bump, beta, scales, heights * (radius or norm) / norm, radius or norm)
 
     def draw(self, key: PRNGKeyArray, *, jitter: bool = True) -> Series:
         """Random signs and, with `jitter`, random shifts and a stretch of all scales by 2ᵘ.
@@ -113,7 +113,7 @@ def _draw(
 
 
 @functools.lru_cache(maxsize=256)
-def rough_ladder(beta: float, dim: int, radius: float | None = None) -> Ladder:
+def rough_levels(beta: float, dim: int, radius: float | None = None) -> Levels:
     """Scales sⱼ = 2ʲ⁻¹ and heights sⱼ^−β, down to the resolution of float32.
 
     The finest level carries the variance of all those that would follow it. No sweep resolves
@@ -122,4 +122,4 @@ def rough_ladder(beta: float, dim: int, radius: float | None = None) -> Ladder:
     scales = 2.0 ** (np.arange(LEVELS) - 1)
     heights = scales**-beta
     heights[-1] /= np.sqrt(1 - 4.0**-beta)
-    return Ladder.of(beta, dim, scales, heights, radius)
+    return Levels.of(beta, dim, scales, heights, radius)

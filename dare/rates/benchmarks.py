@@ -6,11 +6,11 @@ import math
 from dare.problems.base import Problem
 from dare.problems.holder import Holder
 from dare.problems.least_favourable import LeastFavourable
-from dare.rates.reference import reference_risk
+from dare.problems.reference import reference_risk
 
 _reference = functools.lru_cache(maxsize=1024)(reference_risk)
 _floor = functools.lru_cache(maxsize=1024)(LeastFavourable.floor)
-DRAWING = "replicate", "draw", "target", "target_at", "ladder", "_ladder", "active_dim"
+DRAWING = "replicate", "draw", "target", "target_at", "levels", "_levels", "active_dim"
 """The members that decide how a problem's targets and samples are drawn."""
 
 

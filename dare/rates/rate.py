@@ -8,8 +8,8 @@ from typing import Any, Literal
 import numpy as np
 import pandas as pd
 
-from dare import checks
-from dare.checks import InputError
+from dare.core import checks
+from dare.core.checks import InputError
 from dare.rates.risks import Window, risks_of
 from dare.rates.shapes import MIN_SIZES, Shapes, fit_shapes
 from dare.rates.slope import Curve, slope_weights
@@ -177,7 +177,7 @@ class Rate:
         return self._remedy(abs(self.slope - self.theory)) + finite
 
     def _remedy(self, distance: float) -> str:
-        replicates, half = len(self.curve.without), (self.interval[1] - self.interval[0]) / 2
+        replicates, half = len(self.curve.left_out_means), (self.interval[1] - self.interval[0]) / 2
         if not replicates or not math.isfinite(half):
             return "To settle it, give several replicates at every size, or a wider range of n."
         gap = abs(distance - self.margin)
@@ -192,7 +192,7 @@ class Rate:
     def _on_interval(self) -> str | None:
         if math.isnan(self.interval[0]):
             return "There is no interval: it needs replicates, or at least three sizes."
-        if not len(self.curve.without):
+        if not len(self.curve.left_out_means):
             return (
                 "Not every size has replicates, so the interval rests on the scatter about the "
                 "line. It is too narrow if the sizes share a target or samples."

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from dare import checks
-from dare.checks import InputError
-from dare.statuses import MEASURED
+from dare.core import checks
+from dare.core.checks import InputError
+from dare.core.statuses import MEASURED
 
 Window = tuple[float | None, float | None]
 

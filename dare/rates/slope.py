@@ -16,11 +16,11 @@ class Estimate:
 
     value: np.ndarray
     error: np.ndarray
-    freedom: int
+    degrees_of_freedom: int
 
     def interval(self, level: float = LEVEL) -> tuple[np.ndarray, np.ndarray]:
         """Student's interval."""
-        half = self.error * stdtrit(self.freedom, (1 + level) / 2)
+        half = self.error * stdtrit(self.degrees_of_freedom, (1 + level) / 2)
         return self.value - half, self.value + half
 
 
@@ -28,13 +28,13 @@ class Estimate:
 class Curve:
     """Risks by size: their means, and the means that remain when one replicate is left out.
 
-    `without` has a row per replicate, and none unless every size has at least two.
+    `left_out_means` has a row per replicate, and none unless every size has at least two.
     """
 
     sizes: np.ndarray
     counts: np.ndarray
     mean: np.ndarray
-    without: np.ndarray
+    left_out_means: np.ndarray
 
     @staticmethod
     def of(risks: pd.DataFrame) -> "Curve":
@@ -56,10 +56,10 @@ class Curve:
         Risks that share a target or nested samples are correlated across n. Leaving out whole
         replicates keeps that correlation.
         """
-        value, replicates = statistic(self.mean), len(self.without)
+        value, replicates = statistic(self.mean), len(self.left_out_means)
         if not replicates:
             return Estimate(value, np.full_like(value, np.nan), 1)
-        error = np.sqrt((replicates - 1) * statistic(self.without).var(axis=0))
+        error = np.sqrt((replicates - 1) * statistic(self.left_out_means).var(axis=0))
         return Estimate(value, error, int(self.counts.min()) - 1)
 
     def contrast(self, weights: np.ndarray, design: np.ndarray) -> Estimate:
@@ -68,7 +68,7 @@ class Curve:
         with np.errstate(divide="ignore", invalid="ignore"):
             estimate = self.jackknife(lambda mean: np.log(mean) @ weights)
         freedom = len(self.sizes) - design.shape[1]
-        if len(self.without) or freedom < 1:
+        if len(self.left_out_means) or freedom < 1:
             return estimate
         logs = np.log(self.mean)
         residuals = logs - design @ np.linalg.lstsq(design, logs)[0]

@@ -3,7 +3,7 @@
 import unicodedata
 from pathlib import Path
 
-from dare.checks import InputError
+from dare.core.checks import InputError
 
 
 def read_text(path: Path) -> str:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from dare.checks import InputError
+from dare.core.checks import InputError
 from dare.reading import read_text
 
 MAX_BYTES = 2**29

@@ -11,9 +11,9 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from dare import checks
 from dare.catalogue import estimator_class, problem_class
-from dare.checks import InputError
+from dare.core import checks
+from dare.core.checks import InputError
 from dare.estimators.base import Estimator
 from dare.reading import normal, read_text
 from dare.sweeps import plan

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import pandas as pd
 
-from dare import checks
-from dare.checks import InputError
+from dare.core import checks
+from dare.core.checks import InputError
+from dare.core.statuses import FLAWED
 from dare.rates.risks import require_positive
 from dare.reading import normal
 from dare.reading.cells import read_cells, read_numbers, to_numbers
-from dare.statuses import FLAWED
 
 NAMES = {
     "n": "n sample_size samples size n_samples num_samples n_train train_size",

@@ -5,8 +5,8 @@ from typing import Any
 
 import pandas as pd
 
+from dare.core.statuses import FLAWED, MEASURED
 from dare.rates.rate import MARGIN
-from dare.statuses import FLAWED, MEASURED
 
 
 def _listing(name: str, description: Mapping[str, Any]) -> str:

@@ -10,7 +10,7 @@ from typing import Any
 
 import pandas as pd
 
-from dare.checks import InputError
+from dare.core.checks import InputError
 from dare.rates.rate import Rate
 
 FORMULA_SIGNS = tuple("=+-@\t\r")

@@ -11,8 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
+from dare.core.data import Data
+from dare.core.hints import Hints
 from dare.estimators.base import Fit, JaxEstimator, Program, Shape, call_each, stack, stack_padded
-from dare.problems.base import Data, Hints
 
 
 class Job(NamedTuple):

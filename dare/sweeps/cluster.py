@@ -12,15 +12,15 @@ from typing import Any
 
 from threadpoolctl import threadpool_limits
 
-from dare import devices
-from dare.checks import InputError, Stopped
+from dare.core.checks import InputError, Stopped
+from dare.runtime import devices
+from dare.runtime.usercode.parcels import pack, unpack
+from dare.runtime.usercode.survey import survey
 from dare.sweeps import recheck
 from dare.sweeps.execute import Done, run_locally, run_task
 from dare.sweeps.plan import Cell, Task
 from dare.sweeps.settings import machine, release
 from dare.sweeps.store import Machine, Row
-from dare.usercode.parcels import pack, unpack
-from dare.usercode.survey import survey
 
 IN_FLIGHT = 2048
 """Tasks handed to the scheduler at once, which keeps its memory flat."""

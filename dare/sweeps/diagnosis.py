@@ -7,14 +7,16 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 import pandas as pd
 
-from dare import checks, devices
-from dare.checks import InputError
+from dare.core import checks
+from dare.core.checks import InputError
+from dare.core.data import Keys
+from dare.core.statuses import FLAWED, MEASURED
 from dare.estimators.base import Estimator
-from dare.problems.base import Keys, Problem
+from dare.problems.base import Problem
 from dare.problems.regression import RegressionDraw, RegressionProblem
 from dare.rates.rate import Rate
 from dare.rates.slope import Curve
-from dare.statuses import FLAWED, MEASURED
+from dare.runtime import devices
 from dare.sweeps.engine import sweep
 from dare.sweeps.plan import Experiment
 
@@ -63,7 +65,7 @@ def bias_variance(
     def errors(keys: Keys) -> np.ndarray:
         data = problem.replicate(keys, n).observe(n, method)
         with method.isolated(keys("fit")):
-            fit = method.fit(keys("fit"), data, problem.hints)
+            fit = method.estimate(keys("fit"), data, problem.hints)
             values = np.ravel(fit.model(test.x)).astype(float) - test.y
         failed = any(raised for (status, _), raised in fit.faults.items() if status not in FLAWED)
         return values * np.nan if failed else values

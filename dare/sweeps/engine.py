@@ -7,10 +7,11 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from dare import checks, devices
 from dare.catalogue import problem_class
-from dare.checks import Stopped
+from dare.core import checks
+from dare.core.checks import Stopped
 from dare.rates.benchmarks import benchmarks
+from dare.runtime import devices
 from dare.sweeps import resume, store
 from dare.sweeps.cluster import run_on_cluster
 from dare.sweeps.execute import Done, run_locally

@@ -11,15 +11,16 @@ import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from dare import devices
+from dare.core.data import Keys
+from dare.core.statuses import FLAWED
 from dare.estimators.base import Fit, JaxEstimator
-from dare.problems.base import Draw, Keys
+from dare.problems.base import Draw
 from dare.problems.regression import RegressionDraw
-from dare.statuses import FLAWED
+from dare.runtime import devices
+from dare.runtime.usercode.workers import Workers, helpers_for
 from dare.sweeps.batches import Job, Outcome, run_batch
 from dare.sweeps.plan import Cell, Task
 from dare.sweeps.store import Row
-from dare.usercode.workers import Workers, helpers_for
 
 DEVICE_FAULT = re.compile(r"RESOURCE_EXHAUSTED|CUDA[_ ]ERROR|CU[A-Z]+_STATUS|out of memory", re.I)
 PROGRAM_FAULT = re.compile(r"callback|INVALID_ARGUMENT|UNIMPLEMENTED", re.I)
@@ -93,7 +94,9 @@ def _fit_in_turn(task: Task, draws: dict[Cell, Draw]) -> Iterator[Row]:
     for name, problem in task.problems.items():
         cells = [cell for cell in task.cells if cell.problem == name]
         datas = [draws[cell].observe(cell.n, estimator) for cell in cells]
-        fits = estimator.fit_group([keys[cell.replicate] for cell in cells], datas, problem.hints)
+        fits = estimator.estimate_each(
+            [keys[cell.replicate] for cell in cells], datas, problem.hints
+        )
         for cell in cells:
             with estimator.isolated(keys[cell.replicate]) as warned:
                 fit = next(fits)

@@ -9,15 +9,18 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from dare import checks, devices
 from dare.adaptation.foreign import Skada
 from dare.catalogue import estimator_class
-from dare.checks import InputError
+from dare.core import checks
+from dare.core.checks import InputError
+from dare.core.data import Keys
+from dare.core.hints import Hints
 from dare.estimators.base import Estimator, JaxEstimator, Shape
 from dare.estimators.foreign import as_estimator
-from dare.problems.base import Hints, Keys, Problem
-from dare.usercode.compilation import forget_stale_traces
-from dare.usercode.survey import survey
+from dare.problems.base import Problem
+from dare.runtime import devices
+from dare.runtime.usercode.compilation import forget_stale_traces
+from dare.runtime.usercode.survey import survey
 
 SIZES = tuple(2**k for k in range(8, 15))
 REPLICATES = 16

@@ -15,15 +15,15 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from dare import devices
-from dare.checks import InputError, Stopped
+from dare.core.checks import InputError, Stopped
 from dare.estimators.base import Estimator, JaxEstimator
+from dare.runtime import devices
+from dare.runtime.usercode.survey import digest_of_files, survey
 from dare.sweeps.execute import draws_of, run_locally, run_task
 from dare.sweeps.plan import Cell, Experiment, Task, is_batched
 from dare.sweeps.progress import progress_bar
 from dare.sweeps.settings import machine, release
 from dare.sweeps.store import Machine, Row
-from dare.usercode.survey import digest_of_files, survey
 
 Curve = tuple[str, str]
 Hashes = dict[Curve, dict[str, str]]

@@ -8,11 +8,13 @@ import pandas as pd
 from threadpoolctl import threadpool_limits
 
 import dare
-from dare import checks, devices
 from dare.catalogue import ESTIMATORS, METHODS, PROBLEMS, SCENARIOS
-from dare.checks import InputError
+from dare.core import checks
+from dare.core.checks import InputError
+from dare.core.data import Keys
 from dare.estimators.base import Estimator
-from dare.problems.base import Draw, Keys, Problem
+from dare.problems.base import Draw, Problem
+from dare.runtime import devices
 from dare.sweeps import recheck
 from dare.sweeps.execute import row_of
 from dare.sweeps.identity import describe
@@ -50,7 +52,7 @@ def replay(problem: Any, estimator: Any, *, n: int, replicate: int = 0, seed: in
         draw = problem.replicate(keys, n)
         data = draw.observe(n, estimator)
         with estimator.isolated(keys("fit")) as warned:
-            fit = estimator.fit(keys("fit"), data, problem.hints)
+            fit = estimator.estimate(keys("fit"), data, problem.hints)
             scores = draw.score(fit.model)
     history = pd.DataFrame(fit.history).dropna(how="any")
     return Replay(data, fit.model, history, row_of(cell, scores, fit.with_warnings(warned)), draw)

@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from dare import checks
-from dare.checks import InputError
+from dare.core import checks
+from dare.core.checks import InputError
+from dare.core.statuses import MEASURED
 from dare.rates.rate import Comparison, Rate, compare_rates, fit_rate
 from dare.rates.risks import Window
 from dare.report.methods import methods_paragraph
 from dare.report.tables import Summary
-from dare.statuses import MEASURED
 from dare.sweeps.rows import read_run, table_of
 from dare.sweeps.store import Machine, Settings
 

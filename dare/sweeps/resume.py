@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from dare.checks import InputError
+from dare.core.checks import InputError
 from dare.sweeps import recheck, store
 from dare.sweeps.plan import Cell, Experiment
 from dare.sweeps.recheck import Hashes

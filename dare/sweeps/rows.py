@@ -6,7 +6,7 @@ from typing import Any
 
 import pandas as pd
 
-from dare.checks import InputError
+from dare.core.checks import InputError
 from dare.report.tables import FORMULA_SIGNS, csv_text
 from dare.sweeps import store
 from dare.sweeps.store import Machine, Row, Settings

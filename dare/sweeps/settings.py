@@ -11,12 +11,12 @@ import jax
 import numpy as np
 
 import dare
-from dare import devices
-from dare.checks import InputError
+from dare.core.checks import InputError
+from dare.runtime import devices
+from dare.runtime.usercode.survey import source_digest
 from dare.sweeps.identity import describe, differences
 from dare.sweeps.plan import Experiment
 from dare.sweeps.store import Machine, Settings
-from dare.usercode.survey import source_digest
 
 PACKAGES = "jax", "jaxlib", "optax", "equinox", "numpy", "scipy", "pandas", "scikit-learn"
 ROUNDING = "jax", "jaxlib", "optax", "numpy", "scipy"

@@ -19,7 +19,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from dare.checks import InputError
+from dare.core.checks import InputError
 
 FORMAT = 1
 Row = dict[str, Any]

@@ -13,9 +13,9 @@ import numpy as np
 import optax
 from jaxtyping import Float
 
-from dare import devices
 from dare.networks.fused.adam import Adam
 from dare.networks.passes import Network
+from dare.runtime import devices
 
 Series = Float[np.ndarray, "steps lanes weights"]  # Each lane is a separate run of the optimiser.
 

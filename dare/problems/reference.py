@@ -16,7 +16,7 @@ import numpy as np
 import scipy.linalg
 
 from dare.problems.holder import Holder
-from dare.problems.series import rough_ladder
+from dare.problems.series import rough_levels
 
 EXACT_UP_TO = 512
 MAX_APPROXIMATE_DIM = 4
@@ -28,15 +28,15 @@ class Covariance:
     """The ensemble's covariance, as a sum over `scales` of `variances` times products of R."""
 
     def __init__(self, beta: float, dim: int, radius: float | None) -> None:
-        ladder = rough_ladder(beta, dim, radius)
+        levels = rough_levels(beta, dim, radius)
         nodes, weights = np.polynomial.legendre.leggauss(STRETCHES)
         stretch = 2 ** ((nodes + 1) / 2)
         self.dim = dim
-        self.scales = np.outer(ladder.scales, stretch).ravel()
-        self.variances = np.outer(ladder.heights**2, weights / 2 * stretch ** (-2 * beta)).ravel()
+        self.scales = np.outer(levels.scales, stretch).ravel()
+        self.variances = np.outer(levels.heights**2, weights / 2 * stretch ** (-2 * beta)).ravel()
         points = 2**13
         power = (
-            np.abs(np.fft.rfft(ladder.bump.profile(np.arange(points) / points), 32 * points)) ** 2
+            np.abs(np.fft.rfft(levels.bump.profile(np.arange(points) / points), 32 * points)) ** 2
         )
         self._correlation = np.append(np.fft.irfft(power)[:points] / points, [0, 0])
         self._power = power / points**2

@@ -12,9 +12,9 @@ from typing import Any, Generic, TypeVar
 
 from threadpoolctl import threadpool_limits
 
-from dare import devices
-from dare.usercode.parcels import pack, unpack
-from dare.usercode.survey import Survey, survey
+from dare.runtime import devices
+from dare.runtime.usercode.parcels import pack, unpack
+from dare.runtime.usercode.survey import Survey, survey
 
 T = TypeVar("T")
 U = TypeVar("U")

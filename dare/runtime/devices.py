@@ -5,6 +5,7 @@ accelerator each runs many fits at once under `vmap`.
 """
 
 import contextlib
+import functools
 import itertools
 import os
 import queue
@@ -15,6 +16,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
 import jax
+import joblib
 import scipy.linalg  # noqa: F401  (Loads SciPy's own BLAS, so that the thread limit finds it.)
 from threadpoolctl import threadpool_limits
 
@@ -75,9 +77,10 @@ def compiler_options(widths: Sequence[int]) -> dict[str, Any]:
     return one_core | ({"xla_cpu_experimental_ynn_fusion_type": ""} if max(widths) <= 32 else {})
 
 
+@functools.cache
 def cores() -> int:
-    """The cores that this process may use."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """The cores that this process may use, within the limits of a container or a batch job."""
+    return joblib.cpu_count()
 
 
 _all_but_one = threading.Semaphore(max(cores() - 1, 1))

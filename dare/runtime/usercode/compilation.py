@@ -13,10 +13,10 @@ from typing import Any
 import equinox as eqx
 import jax
 
-from dare import devices
-from dare.usercode.isolation import isolated
-from dare.usercode.parcels import is_own
-from dare.usercode.survey import Survey, digests
+from dare.runtime import devices
+from dare.runtime.usercode.isolation import isolated
+from dare.runtime.usercode.parcels import is_own
+from dare.runtime.usercode.survey import Survey, digests
 
 _last_seen: weakref.WeakKeyDictionary[types.FunctionType, str] = weakref.WeakKeyDictionary()
 

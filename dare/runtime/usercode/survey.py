@@ -19,7 +19,7 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from dare.usercode.parcels import by_value, in_a_library, is_own
+from dare.runtime.usercode.parcels import by_value, in_a_library, is_own
 
 GENERATORS = np.random.Generator, np.random.RandomState, random.Random
 LONGEST_PATH = 1024
@@ -84,7 +84,7 @@ def digests(functions: list[types.FunctionType]) -> list[str]:
 @functools.cache
 def source_digest() -> str:
     """A hash of dare's own source, which also changes between releases."""
-    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
+    sources = sorted(Path(__file__).parents[2].rglob("*.py"))
     return hashlib.sha256(
         "".join(path.read_text("utf-8") for path in sources).encode()
     ).hexdigest()[:8]

@@ -17,7 +17,7 @@ import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from dare import devices
+from dare.runtime import devices
 
 _one_at_a_time = threading.RLock()
 
