@@ -1,5 +1,6 @@
 """The built-in problems and estimators, by the names that specs and the command line use."""
 
+import dataclasses
 from typing import Any
 
 from dare.adaptation.methods import (
@@ -11,13 +12,18 @@ from dare.adaptation.methods import (
     SemiSupervised,
     SourceOnly,
 )
+from dare.adaptation.skada import Skada
 from dare.core import checks
+from dare.estimators.base import Estimator
 from dare.estimators.classical import KernelRidge, LocalPolynomial, Neighbours
-from dare.estimators.foreign import JaxPair
 from dare.estimators.mlp import MLP
+from dare.estimators.neural import Neural
+from dare.estimators.pair import JaxPair
+from dare.estimators.scikit import Scikit
 from dare.estimators.sieve import Sieve
 from dare.estimators.sparse import SparseNetwork
 from dare.problems.compositions import Additive, Composition
+from dare.problems.dataset import Dataset
 from dare.problems.domains import CovariateShift, Domains, Impossible, Mirror, Nuisance, Translation
 from dare.problems.holder import Holder
 from dare.problems.least_favourable import LeastFavourable
@@ -28,8 +34,10 @@ def _by_kind(*classes: Any) -> dict[str, Any]:
     return {cls.kind: cls for cls in classes}
 
 
-PROBLEMS = _by_kind(Holder, LeastFavourable, Composition, Additive, Regression)
-ESTIMATORS = _by_kind(MLP, Sieve, SparseNetwork, LocalPolynomial, Neighbours, KernelRidge, JaxPair)
+PROBLEMS = _by_kind(Holder, LeastFavourable, Composition, Additive, Regression, Dataset)
+ESTIMATORS = _by_kind(
+    MLP, Neural, Sieve, SparseNetwork, LocalPolynomial, Neighbours, KernelRidge, JaxPair
+)
 SCENARIOS = _by_kind(Translation, Nuisance, CovariateShift, Mirror, Impossible, Domains)
 METHODS = _by_kind(Discrepancy, Oracle, SourceOnly, DANN, MDD, ImportanceWeighting, SemiSupervised)
 
@@ -44,3 +52,35 @@ def estimator_class(name: str, setting: str) -> Any:
     classes = METHODS if setting == "adaptation" else ESTIMATORS
     checks.one_of("method" if setting == "adaptation" else "estimator", name, classes)
     return classes[name]
+
+
+def adopt(value: Any, setting: str) -> Estimator:
+    """A built-in estimator from its name, and a user's object in its wrapper."""
+    if isinstance(value, Estimator):
+        return value
+    if isinstance(value, str):
+        cls = estimator_class(value, setting)
+        if cls in (Neural, JaxPair):
+            raise checks.InputError(f"{value} needs your functions; write dare.{cls.__name__}(...)")
+        return cls()
+    return Skada(value) if setting == "adaptation" else Scikit(value)
+
+
+def Blind(estimator: Any, *, name: str | None = None) -> Estimator:
+    """The same estimator, told neither β nor d_g. The problem keeps its theory.
+
+    Defaults that need a smoothness then take β = 1, and all d inputs count.
+
+    Args:
+        estimator: An estimator, or the name of one.
+        name: Its name in tables. By default the estimator's, after the word "blind".
+
+    Examples:
+        >>> Blind(MLP()) == MLP(blind=True)
+        True
+    """
+    is_method = isinstance(estimator, str) and estimator in METHODS
+    told = adopt(estimator, "adaptation" if is_method else "regression")
+    if name is None and told.name and not told.blind:
+        name = f"blind {told.name}"
+    return dataclasses.replace(told, blind=True, name=name or told.name)

@@ -42,10 +42,10 @@ def timed(owner, name, stage):
 def validation_seconds(run):
     import jax
     import numpy as np
-
-    from dare.networks.initialisation import he_network
     from dare.networks.padded import loss_over
     from dare.networks.training import CHECKPOINTS
+
+    from dare.networks.initialisation import he_network
 
     total, loss = 0.0, jax.jit(loss_over)
     fits = run.table[run.table["estimator"] == "mlp"]

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from dare.sweeps.batches import Job, Outcome, run_batch
 from jax import lax
 
 import dare
@@ -28,7 +29,6 @@ from dare.networks.fused.rounding import rounded_gradients
 from dare.networks.fused.selftest import ADAM, by_kernel, by_optax, mismatch, trials
 from dare.networks.steps import Batches
 from dare.runtime import devices
-from dare.sweeps.batches import Job, Outcome, run_batch
 
 CPU = jax.devices("cpu")[0]
 NARROW = Layout(1, (24, 24))

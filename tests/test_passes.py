@@ -5,12 +5,12 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from dare.networks.padded import batches_of, loss_over, standardise
 from jax.flatten_util import ravel_pytree
 
 from dare import networks
 from dare.networks import steps
 from dare.networks.initialisation import he_network, spread_network
-from dare.networks.padded import batches_of, loss_over, standardise
 
 LOSSES = {"squared": networks.squared_loss, "cross-entropy": networks.cross_entropy}
 

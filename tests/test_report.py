@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 import dare
 from dare.paper.figures import all_figures
 from dare.report.plots import render
-from dare.sweeps.outputs import write_report
+from dare.results.outputs import write_report
 
 LABEL = r"=_a $\x$ 50% <b>&|"
 

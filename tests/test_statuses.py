@@ -10,7 +10,7 @@ import pytest
 from sklearn.neural_network import MLPRegressor
 
 import dare
-from dare.sweeps.outputs import write_report
+from dare.results.outputs import write_report
 
 LINE = dare.Holder(1, 1)
 

@@ -2,7 +2,6 @@
 
 from dare.adaptation.adversary import ascend
 from dare.adaptation.closed_form import discrepancy
-from dare.adaptation.foreign import Skada
 from dare.adaptation.methods import (
     DANN,
     MDD,
@@ -12,6 +11,7 @@ from dare.adaptation.methods import (
     SemiSupervised,
     SourceOnly,
 )
+from dare.adaptation.skada import Skada
 from dare.problems.domains import (
     CovariateShift,
     Domains,

@@ -10,10 +10,9 @@ import numpy as np
 from dare.adaptation.closed_form import from_moments
 from dare.adaptation.elements import Elements, Moments, least_squares_in_ball
 from dare.adaptation.maps import into_cube
-from dare.core.data import Data
+from dare.core.data import Data, check_points
 from dare.core.hints import Hints
 from dare.estimators import ridge
-from dare.estimators.base import check_points
 from dare.problems.adaptation import Observed
 
 RADIUS = 4.0

@@ -18,8 +18,9 @@ from dare.adaptation.closed_form import from_moments
 from dare.adaptation.elements import Moments
 from dare.adaptation.maps import FeatureNetwork, Identity, Shift
 from dare.core import checks
+from dare.core.fit import Fit
 from dare.core.hints import Hints
-from dare.estimators.base import Estimator, Fit
+from dare.estimators.base import Estimator
 from dare.problems.adaptation import Family, Observed
 from dare.problems.domains import MAX_FEATURE_DIM
 
@@ -39,6 +40,10 @@ class Method(Estimator):
         """The number of target labels that it may see."""
         return 0
 
+    def knowledge(self, hints: Hints, dim: int) -> dict[str, Any]:
+        also = {"features": self.knows_features, "target_labels": self.labels_at(checks.MIN_SIZE)}
+        return super().knowledge(hints, dim) | {name: True for name, has in also.items() if has}
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class FeatureMethod(Method):
@@ -54,7 +59,7 @@ class FeatureMethod(Method):
     radius: float | None = None
     family: Family | None = None
 
-    def __post_init__(self) -> None:
+    def check_settings(self) -> None:
         checks.real("C_d", self.c_d, 1)
         if self.radius is not None:
             checks.real("radius", self.radius, 0, above=True)
@@ -147,8 +152,8 @@ class AdversarialMethod(FeatureMethod):
     steps: int | None = None
     weight: float = 1.0
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def check_settings(self) -> None:
+        super().check_settings()
         checks.real("weight", self.weight, 0)
         if self.steps is not None:
             checks.whole("steps", self.steps, 1, checks.MAX_STEPS)
@@ -207,8 +212,8 @@ class Discrepancy(AdversarialMethod):
     kind = "discrepancy"
     form: Form = "exact"
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def check_settings(self) -> None:
+        super().check_settings()
         checks.one_of("form", self.form, get_args(Form))
 
     def choose(self, key: PRNGKeyArray, data: Observed, hints: Hints) -> Any:
@@ -247,8 +252,8 @@ class MDD(AdversarialMethod):
     kind = "mdd"
     margin: float = 1.3
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def check_settings(self) -> None:
+        super().check_settings()
         checks.real("margin", self.margin, 1)
 
     def choose(self, key: PRNGKeyArray, data: Observed, hints: Hints) -> Any:
@@ -272,8 +277,8 @@ class SemiSupervised(Discrepancy):
     kind = "semi-supervised"
     labels: int | None = None
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def check_settings(self) -> None:
+        super().check_settings()
         if self.labels is not None:
             checks.whole("labels", self.labels, 4)
 

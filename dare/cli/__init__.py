@@ -99,6 +99,10 @@ def sweep(
     feature_dim: FeatureDims = None,
     noise: Noises = None,
     radius: Radii = None,
+    metrics: Annotated[
+        list[str] | None,
+        Option("--metric", help="Another risk: mae, sup or point. Repeat for several."),
+    ] = None,
     n_min: Smallest = None,
     n_max: Largest = None,
     replicates: Replicates = None,

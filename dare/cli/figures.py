@@ -5,8 +5,8 @@ from pathlib import Path
 from dare.core import checks
 from dare.core.checks import InputError
 from dare.paper.figures import all_figures
-from dare.sweeps.outputs import save, write_report
-from dare.sweeps.result import load
+from dare.results.outputs import save, write_report
+from dare.results.result import load
 
 
 def draw(run: Path | None, size: str | None, experiments: Path, out: Path | None) -> None:

@@ -10,12 +10,13 @@ from dare.core.checks import InputError
 from dare.rates.rate import fit_rate
 from dare.reading.tables import read_curves
 from dare.report.tables import Summary
-from dare.sweeps.result import load
-from dare.theory import minimax_exponent
+from dare.results.result import load
+from dare.theory import as_theory, minimax_exponent
 
 
 def _theory(beta: float | None, dim: int | None, theory: float | None) -> float | None:
     if beta is None and dim is None:
+        as_theory(theory)
         return theory
     if beta is None or dim is None or theory is not None:
         raise InputError("give both --beta and --dim, or --theory alone")

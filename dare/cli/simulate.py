@@ -21,10 +21,11 @@ from dare.core.checks import InputError, Stopped
 from dare.core.statuses import MEASURED
 from dare.reading.spec import Spec
 from dare.report.tables import plain_table, terms_table
+from dare.results import sweeps
+from dare.results.result import Result
 from dare.runtime import devices
-from dare.sweeps import engine, resume
+from dare.sweeps import resume
 from dare.sweeps.plan import Experiment
-from dare.sweeps.result import Result
 
 MAX_COLUMNS = 4
 STOP_SIGNALS = signal.SIGINT, signal.SIGTERM
@@ -63,7 +64,7 @@ def simulate(setting: str, flags: dict[str, Any]) -> None:
 
     keep_compiled_code()
     spec = Spec.read(flags["spec"], setting)
-    problem = given("beta", "dim", "feature_dim", "noise", "radius")
+    problem = given("beta", "dim", "feature_dim", "noise", "radius", "metrics")
     if kind := flags.get("problem") or flags.get("scenario"):
         problem["kind"] = kind
     names = flags.get("estimator") or flags.get("method") or []
@@ -79,9 +80,9 @@ def simulate(setting: str, flags: dict[str, Any]) -> None:
     for number in STOP_SIGNALS:
         signal.signal(number, _interrupt)
     # Importing matplotlib takes a while, so it overlaps the fits.
-    report = ThreadPoolExecutor(1).submit(importlib.import_module, "dare.sweeps.outputs")
+    report = ThreadPoolExecutor(1).submit(importlib.import_module, "dare.results.outputs")
     try:
-        result = engine.run(
+        result = sweeps.run(
             experiment,
             out=out,
             client=flags["scheduler"],
@@ -90,7 +91,7 @@ def simulate(setting: str, flags: dict[str, Any]) -> None:
             retry_failed=flags["retry_failed"],
             will_report=True,
         )
-    except engine.Interrupted as stop:
+    except sweeps.Interrupted as stop:
         print(
             f"Interrupted: {stop}. To resume, run the same command with --out {out}",
             file=sys.stderr,
@@ -112,7 +113,7 @@ def simulate(setting: str, flags: dict[str, Any]) -> None:
 
 
 def _print(result: Result, as_json: bool, diagnose: bool | None) -> None:
-    summary = result.summary()
+    summary, *of_metrics = result.summaries().values()
     slower = [name for name, rate in summary.rates.items() if rate.verdict == "slower"]
     names = summary.rates if diagnose else slower[:2] if diagnose is None else []
     diagnoses = {}
@@ -124,6 +125,10 @@ def _print(result: Result, as_json: bool, diagnose: bool | None) -> None:
         for record in records:
             if diagnosis := diagnoses.get(record["estimator"]):
                 record |= {"cause": diagnosis.cause, "diagnosis": str(diagnosis)}
+        for each in of_metrics:
+            by_curve = {record["estimator"]: record for record in each.records()}
+            for record in records:
+                record.setdefault("metrics", {})[each.column] = by_curve[record["estimator"]]
         print(json.dumps(records, indent=1))
         print(*result.caveats(), sep="\n", end="\n" * bool(result.caveats()), file=sys.stderr)
         return
@@ -141,7 +146,9 @@ def _print(result: Result, as_json: bool, diagnose: bool | None) -> None:
             end="\n\n",
         )
     findings = (f"\n{name}. {diagnosis}" for name, diagnosis in diagnoses.items())
-    print(summary, *result.caveats(), *findings, sep="\n")
+    print(summary, *of_metrics, sep="\n\n")
+    for line in *result.caveats(), *findings:
+        print(line)
 
 
 def _shard(text: str | None, out: Path | None) -> tuple[int, int]:

@@ -9,6 +9,8 @@ import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
+from dare.core.checks import InputError, brief
+
 BLOCK = 4096
 """Samples are drawn this many at a time, so that every n shares one compilation."""
 
@@ -41,6 +43,32 @@ def in_blocks(draw: Callable[[PRNGKeyArray, int], Any], key: PRNGKeyArray, n: in
     """
     blocks = (draw(_fold_in(key, index), index) for index in range(-(-n // BLOCK)))
     return jax.tree.map(lambda *parts: read_only(np.concatenate(parts)[:n]), *blocks)
+
+
+def random_order(key: PRNGKeyArray, count: int) -> np.ndarray:
+    """A random permutation, from NumPy, which needs no compilation for each count."""
+    return np.random.default_rng(np.asarray(jax.random.key_data(key))).permutation(count)
+
+
+def mixed_order(n: int) -> np.ndarray:
+    """A fixed shuffle of n rows. A user's rows may be sorted, and a hold-out takes the last ones."""
+    return np.random.default_rng(n).permutation(n)
+
+
+def as_key(key: Any) -> PRNGKeyArray:
+    """A user's key from `jax.random.key` or from the older `jax.random.PRNGKey`."""
+    dtype, shape = getattr(key, "dtype", None), getattr(key, "shape", None)
+    if dtype is not None and jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key) and shape == ():
+        return key
+    if dtype == np.uint32 and np.ndim(key) == 1:
+        return jax.random.wrap_key_data(key)
+    raise InputError(f"key is {brief(key)}; give one key, such as jax.random.key(0)")
+
+
+def check_points(x: Any, dim: int) -> None:
+    """Refuses points that a fitted model would otherwise broadcast to its own dimension."""
+    if np.ndim(x) != 2 or np.shape(x)[1] != dim:
+        raise InputError(f"x has shape {np.shape(x)}, but the model was fitted to [k, {dim}]")
 
 
 def read_only(array: np.ndarray) -> np.ndarray:

@@ -1,95 +1,69 @@
-"""What the sweep engine needs from an estimator."""
+"""What a sweep needs from an estimator."""
 
 import contextlib
 import dataclasses
 import functools
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, ClassVar, NamedTuple, Self
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, ClassVar, Self
 
-import equinox as eqx
-import jax
-import numpy as np
 from jaxtyping import PRNGKeyArray
 
+from dare.core import checks, scaling
 from dare.core.checks import InputError
+from dare.core.data import Data, as_key, mixed_order
+from dare.core.fit import Fit
 from dare.core.hints import Hints
-from dare.core.precision import large_offset
-from dare.runtime.usercode.compilation import Compilations, forget_stale_traces
+from dare.core.tracing import is_traced
+from dare.estimators.interface import ScikitInterface
+from dare.runtime.usercode.compilation import forget_stale_traces
 from dare.runtime.usercode.isolation import isolated, recorded_warnings, seed_of
-from dare.runtime.usercode.survey import Survey, digest_of_files, is_built_in, survey
-
-
-class Fit(eqx.Module):
-    """A fitted function with what its training left behind.
-
-    Attributes:
-        model: Maps [k, dim] to [k].
-        diagnostics: Scalars that become columns of the table.
-        faults: Flags, by status and reason. The first that is raised replaces the status `ok`.
-        history: Curves along the training run, which `replay` shows.
-    """
-
-    model: Callable[[Any], Any]
-    diagnostics: dict[str, Any] = eqx.field(default_factory=dict)
-    faults: dict[tuple[str, str], Any] = eqx.field(default_factory=dict)
-    history: dict[str, Any] = eqx.field(default_factory=dict)
-
-    def with_warnings(self, warnings: Sequence[str]) -> "Fit":
-        """A warning about convergence becomes a flaw. The first of the others is a diagnostic."""
-        unconverged = [text for text in warnings if "converge" in text.casefold()]
-        others = [text for text in warnings if text not in unconverged]
-        faults, diagnostics = dict(self.faults), dict(self.diagnostics)
-        if unconverged:
-            faults["unconverged", unconverged[0]] = True
-        if others:
-            diagnostics["warning"] = others[0]
-        return Fit(self.model, diagnostics, faults, self.history)
-
-    def shifted(self, offset: float, origin: Any = 0.0) -> "Fit":
-        """The fit to y + `offset` at x + `origin`."""
-        if not (offset or np.any(origin)):
-            return self
-        return dataclasses.replace(self, model=Shifted(self.model, offset, origin))
-
-
-@dataclasses.dataclass(frozen=True)
-class Shifted:
-    """x ↦ model(x − origin) + offset, with both shifts in float64."""
-
-    model: Callable[[Any], Any]
-    offset: float
-    origin: Any = 0.0
-
-    def __call__(self, x: Any) -> np.ndarray:
-        if np.any(self.origin):
-            check_points(x, len(self.origin))
-            x = np.asarray(x, np.float64) - self.origin
-        return np.asarray(self.model(x), np.float64) + self.offset
-
-
-def check_points(x: Any, dim: int) -> None:
-    """Refuses points that a fitted model would otherwise broadcast to its own dimension."""
-    if np.ndim(x) != 2 or np.shape(x)[1] != dim:
-        raise InputError(f"x has shape {np.shape(x)}, but the model was fitted to [k, {dim}]")
-
-
-def ranges_of(x: Any) -> np.ndarray:
-    """The range of each column, or 1 if it is constant. Dividing by it removes x's units."""
-    ranges = np.ptp(np.asarray(x, np.float64), axis=0)
-    return np.where(ranges > 0, ranges, 1.0)
+from dare.runtime.usercode.survey import Survey, is_built_in, settings_of, survey, without_theory
+from dare.theory import Theories, by_column
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Estimator(ABC):
-    """An immutable recipe for fitting. `kind` is its name in specs and, by default, in tables."""
+class Estimator(ScikitInterface, ABC):
+    """The settings of a method that turns samples into a function.
+
+    To write your own, subclass it as a frozen dataclass with a `kind` and `estimate`.
+
+    Any setting may be a function of n, or a formula such as `"4 * n ** (1/3)"`. Its value at each
+    n is rounded if the setting counts something, and becomes a column of the table. A setting
+    that is itself a function, such as a loss, gets n through an argument named `n`.
+
+    Attributes:
+        name: Its name in tables. By default its `kind`.
+        theory: The rate that this estimator is judged against, in place of the problem's: an
+            exponent, a `Theory`, or a mapping of those by column.
+        blind: Whether β and d_g are withheld from it; see `Blind`.
+    """
 
     kind: ClassVar[str]
+    """Its name in specs."""
     setting: ClassVar[str] = "regression"
+    uses_hints: ClassVar[bool] = True
+    """Whether `estimate` reads its hints. If not, reports say that it was told nothing."""
+    traceable: ClassVar[bool] = False
+    """Whether `estimate` runs under `jit` and `vmap`."""
     shares_sizes: ClassVar[bool] = False
     """Whether `estimate_each` wants all the nested samples of one replicate, smallest first."""
 
     name: str | None = None
+    theory: Theories = dataclasses.field(default=None, compare=False)
+    blind: bool = False
+
+    def __post_init__(self) -> None:
+        checks.label("name", self.name)
+        checks.flag("blind", self.blind)
+        by_column(self.theory)
+        # Settings that depend on n are checked by `at`, once they have values.
+        if not self.functions_of_n():
+            self.check_settings()
+
+    def check_settings(self) -> None:
+        """Refuses a bad setting. None of them depends on n any more."""
 
     @abstractmethod
     def estimate(self, key: PRNGKeyArray, data: Any, hints: Hints) -> Fit:
@@ -98,23 +72,124 @@ class Estimator(ABC):
     def estimate_each(
         self, keys: Sequence[PRNGKeyArray], datas: Sequence[Any], hints: Hints
     ) -> Iterator[Fit]:
-        """Fits several data sets. Each result is what `fit` would give."""
+        """Fits several data sets. Each result is what `estimate` would give."""
         return (self.estimate(key, data, hints) for key, data in zip(keys, datas, strict=True))
 
-    def check(self, n: int, dim: int, hints: Hints) -> None:  # noqa: B027
+    def check(self, n: int, dim: int, hints: Hints) -> None:
         """Refuses, before any work starts, a size or a problem that this cannot fit."""
+
+    def columns(self, n: int, dim: int, hints: Hints) -> dict[str, Any]:
+        """The settings at this n that the table shows, be they the user's functions or defaults."""
+        return dict(vars(self).get("_resolved", {}))
 
     def cost(self, n: int, dim: int, hints: Hints) -> float:
         """A rough guess of the seconds that one fit takes on one core."""
         return 0.01 + 2e-5 * n
 
     def memory(self, n: int, dim: int, hints: Hints) -> float:
-        """A rough guess of the bytes that one fit needs."""
-        return 32.0 * max(n, 2**16) * (dim + 1)
+        """A rough guess of the bytes that one fit needs: a few copies of its samples and points."""
+        return 32.0 * max(n, 2**14) * (dim + 1)
 
     def doubled(self, n: int, hints: Hints) -> dict[str, Self]:
         """Copies for diagnosis: with twice the `steps` or `width`, or the default `optimiser`."""
         return {}
+
+    @property
+    def formula_in_beta(self) -> str | None:
+        """A setting that is a fixed formula in β, so that the data cannot change its rate."""
+        return None
+
+    def told(self, hints: Hints, dim: int) -> Hints:
+        """What it learns of a problem's hints. It can count the `dim` inputs for itself."""
+        return Hints(None, dim) if self.blind else hints
+
+    def knowledge(self, hints: Hints, dim: int) -> dict[str, Any]:
+        """What it knows besides its samples, for reports."""
+        known: dict[str, Any] = {}
+        if self.uses_hints and hints.beta is not None:
+            known["beta"] = float(hints.beta)
+        if self.uses_hints and hints.dim != dim:
+            known["dim"] = int(hints.dim)
+        return known
+
+    # What follows concerns settings that depend on n.
+
+    def functions_of_n(self) -> dict[str, Callable[[int], Any]]:
+        """The settings that depend on n."""
+        found = {
+            name: scaling.function_of_n(name, value, numeric=self._takes(name, "int|float"))
+            for name, value in settings_of(self).items()
+            if name != "name"
+        }
+        return {name: function for name, function in found.items() if function}
+
+    def at(self, n: int) -> Self:
+        """This estimator with every setting at its value for sample size n."""
+        functions = self.functions_of_n()
+        if not functions:
+            return self
+        with isolated(0):
+            values = {name: scaling.value_at(name, each, n) for name, each in functions.items()}
+        try:
+            resolved, values = self._with(values)
+        except InputError as error:
+            raise InputError(f"at n = {n}, {error}") from None
+        # Every size shares what was found and compiled for the user's code.
+        vars(resolved).update({k: v for k, v in vars(self).items() if k.startswith("_")})
+        vars(resolved)["_resolved"] = scaling.as_columns(values)
+        return resolved
+
+    def _with(self, values: dict[str, Any]) -> tuple[Self, dict[str, Any]]:
+        """A copy with these values, and the values as it holds them."""
+        for name in values:
+            if self._takes(name, "int") and not self._takes(name, "float"):
+                values[name] = scaling.rounded(values[name])
+        return dataclasses.replace(self, **values), values
+
+    def _takes(self, setting: str, types: str) -> bool:
+        """Whether a setting's annotation allows one of these types of number."""
+        annotation = str(self.__dataclass_fields__[setting].type)
+        return "Callable" not in annotation and bool(re.search(rf"\b({types})\b", annotation))
+
+    # What follows concerns fits outside a sweep.
+
+    def ready_for(self, n: int, dim: int, beta: float | None) -> tuple[Self, Hints]:
+        """The estimator at n, checked for a user's own arrays, and what it is told."""
+        if self.setting != "regression":
+            raise InputError(f"{self.kind} is for {self.setting}; run it with dare.adapt")
+        checks.whole("the sample size n", n, checks.MIN_SIZE, checks.MAX_SIZE)
+        checks.whole("the dimension d", dim, 1, checks.MAX_INPUTS)
+        if beta is not None:
+            checks.real("beta", beta, 0, above=True)
+        self.refresh(n, dim)
+        resolved, hints = self.at(n), self.told(Hints(beta, dim), dim)
+        resolved.check(n, dim, hints)
+        return resolved, hints
+
+    def fit_arrays(self, key: PRNGKeyArray, x: Any, y: Any, beta: float | None) -> Fit:
+        key = as_key(key)
+        x, y = (a if is_traced(a) else checks.numbers(name, a) for name, a in (("x", x), ("y", y)))
+        if x.ndim != 2 or y.shape not in ((len(x),), (len(x), 1)):
+            raise InputError(f"x and y have shapes {x.shape} and {y.shape}, not [n, d] and [n]")
+        if is_traced(key, x, y):
+            self.require_traceable()
+        resolved, hints = self.ready_for(x.shape[0], x.shape[1], beta)
+        return resolved.estimate_shuffled(key, Data(x, y.reshape(-1)), hints)
+
+    def estimate_shuffled(self, key: PRNGKeyArray, data: Data, hints: Hints) -> Fit:
+        """`estimate` for rows that may be sorted, in isolation from other users' code."""
+        order = mixed_order(len(data.y))
+        with self.isolated(key) as warned:
+            fit = self.estimate(key, Data(data.x[order], data.y[order]), hints)
+        return fit.with_warnings(warned)
+
+    def require_traceable(self) -> None:
+        """Refuses an estimator that cannot run under a JAX transformation."""
+        if not self.traceable:
+            raise InputError(
+                f"{self.kind} is not written in JAX, so it cannot run under jit, vmap or grad; "
+                "fit it outside them"
+            )
 
     # What follows concerns estimators that hold a user's code.
 
@@ -131,7 +206,7 @@ class Estimator(ABC):
     @contextlib.contextmanager
     def isolated(self, key: PRNGKeyArray) -> Iterator[list[str]]:
         """Surrounds a fit and its predictions. It yields the warnings that they raise."""
-        if not self.runs_alone:
+        if not self.runs_alone or is_traced(key):
             yield []
             return
         with isolated(seed_of(key), self._survey.generators), recorded_warnings() as warned:
@@ -141,135 +216,12 @@ class Estimator(ABC):
         """Takes note of edits to the user's code. Every public function calls it before it fits."""
         if not self.built_in:
             vars(self).pop("_survey", None)
-            forget_stale_traces(self._survey)
+            forget_stale_traces(self._survey, compiled=self.traceable)
 
     @functools.cached_property
     def _survey(self) -> Survey:
-        return survey(self)
+        return survey(without_theory(self))
 
     def __getstate__(self) -> dict[str, Any]:
         """What was found and compiled in this process is no part of the estimator."""
         return {k: v for k, v in vars(self).items() if k not in ("_survey", "_compilations")}
-
-
-Program = Callable[[PRNGKeyArray, Any], Fit]
-"""A pytree that fits one data set with pure JAX. Numbers that vary are its array leaves."""
-
-
-class Shape(NamedTuple):
-    """What the fits of one batch have in common: the size of their padded x, and `structure`."""
-
-    rows: int
-    inputs: int
-    structure: Hashable = None
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class JaxEstimator(Estimator):
-    """An estimator that is compiled, and on an accelerator run on many data sets at once."""
-
-    @abstractmethod
-    def program(self, n: int, dim: int, hints: Hints) -> Program:
-        """The program for data sets whose first n rows are samples. Later rows are padding."""
-
-    def capacity(self, n: int) -> int:
-        """The rows that n samples are padded to. Sizes with one capacity share a compilation.
-
-        It depends on n alone, so that a fit is the same to the last bit in every sweep.
-        """
-        return n
-
-    def shape(self, n: int, dim: int, hints: Hints) -> Shape:
-        """On an accelerator, fits of one shape run together, whatever their problem."""
-        return Shape(self.capacity(n), dim)
-
-    def padded_program(self, n: int, dim: int, hints: Hints) -> Program:
-        """`program` for an x that zeros pad to `shape`. Its model takes inputs padded alike."""
-        return self.program(n, dim, hints)
-
-    def compile(self, function: Callable[..., Any], n: int, hints: Hints) -> Callable[..., Any]:
-        """Compiles a function that runs the program."""
-        return self._compiler(function)
-
-    @property
-    def runs_alone(self) -> bool:
-        # The user's Python runs only while it is traced.
-        return False
-
-    def refresh(self, n: int, dim: int) -> None:
-        super().refresh(n, dim)
-        if not self.built_in and (version := self._version(n, dim)) != self._compilations.version:
-            vars(self)["_compilations"] = Compilations(version)
-
-    def _version(self, n: int, dim: int) -> Hashable:
-        """Changes whenever the compiled programs may have."""
-        found = self._survey
-        return found.digest, digest_of_files([*found.files, *found.modules.values()])
-
-    @functools.cached_property
-    def _compilations(self) -> Compilations:
-        return Compilations()
-
-    @property
-    def _compiler(self) -> Callable[..., Callable[..., Any]]:
-        return compiled if self.built_in else self._compilations
-
-    @property
-    def ignores_level(self) -> bool:
-        """Whether adding a constant to x or to y only shifts the fit."""
-        return False
-
-    def centred(self, data: Any) -> tuple[Any, Any]:
-        """The data less an offset that would cost float32 its digits, and that offset.
-
-        With leading axes, each data set has its own.
-        """
-        if not (self.ignores_level and data.y.dtype == np.float64):
-            return data, np.zeros(data.y.shape[:-1])
-        offset = large_offset(data.y)
-        return data._replace(y=data.y - offset[..., None]), offset
-
-    def pad(self, data: Any) -> Any:
-        """Appends zeros to the arrays of a data set, which all have n rows."""
-        rows = self.capacity(len(data[0]))
-        return jax.tree.map(lambda array: stack_padded([array], rows, *array.shape[1:])[0], data)
-
-    def estimate(self, key: PRNGKeyArray, data: Any, hints: Hints) -> Fit:
-        n, dim = data[0].shape
-        data, offset = self.centred(data)
-        fit = self.compile(_call, n, hints)(self.program(n, dim, hints), key, self.pad(data))
-        return fit.shifted(float(offset))
-
-
-def _call(function: Callable[..., Any], *arguments: Any) -> Any:
-    return function(*arguments)
-
-
-@functools.cache
-def compiled(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
-    """`function`, compiled with XLA's `options` once for all the values of its array arguments."""
-    return eqx.filter_jit(function, compiler_options=options)  # type: ignore[call-overload]
-
-
-def call_each(functions: Any, *arguments: Any) -> Any:
-    """Calls stacked pytree functions, each on its own row of the arguments."""
-    return eqx.filter_vmap(_call)(functions, *arguments)
-
-
-def stack(trees: Sequence[Any]) -> Any:
-    """Joins pytrees of one structure along a new leading axis, on the host."""
-    return jax.tree.map(lambda *all: np.stack(all) if eqx.is_array(all[0]) else all[0], *trees)
-
-
-def stack_padded(arrays: Sequence[Any], *shape: int) -> np.ndarray:
-    """Joins arrays along a new leading axis, each padded with zeros to `shape`."""
-    dtype = jax.dtypes.canonicalize_dtype(np.result_type(*{array.dtype for array in arrays}))
-    stacked = np.zeros((len(arrays), *shape), dtype)
-    for padded, array in zip(stacked, arrays, strict=True):
-        padded[tuple(map(slice, array.shape))] = array
-    return stacked
-
-
-def take(tree: Any, index: int | slice) -> Any:
-    """Indexes the leading axis of every array in a pytree."""
-    return jax.tree.map(lambda leaf: leaf[index] if eqx.is_array(leaf) else leaf, tree)

@@ -9,11 +9,28 @@ from jaxtyping import PRNGKeyArray
 
 from dare.core import checks
 from dare.core.checks import InputError
-from dare.core.data import Data
+from dare.core.data import Data, check_points
+from dare.core.fit import Fit, Shifted
 from dare.core.hints import Hints
-from dare.estimators.base import Estimator, Fit, Shifted, check_points, ranges_of
-from dare.estimators.foreign import Scikit
+from dare.core.scaling import OfN
+from dare.estimators.base import Estimator
 from dare.estimators.local import LocalModel, chosen_bandwidth
+from dare.estimators.scikit import Scikit
+
+SATURATION = 1.5
+"""The β beyond which a local mean gains nothing, because of its bias at the boundary."""
+POINTS_AT_ONCE = 1024
+MAX_KERNEL_SIZE = 2**14
+"""The kernel matrix of this many samples takes 2 GB."""
+MAX_DEGREE = 5
+MAX_TERMS = 64
+"""Each point of a local polynomial solves a system in this many unknowns."""
+
+
+def ranges_of(x: Any) -> np.ndarray:
+    """The range of each column, or 1 if it is constant. Dividing by it removes x's units."""
+    ranges = np.ptp(np.asarray(x, np.float64), axis=0)
+    return np.where(ranges > 0, ranges, 1.0)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,7 +43,8 @@ class _Blockwise:
     def __call__(self, x: Any) -> np.ndarray:
         check_points(x, len(self.ranges))
         x = np.asarray(x, np.float64) / self.ranges
-        return np.concatenate([self.model(x[i : i + 1024]) for i in range(0, len(x), 1024)])
+        starts = range(0, len(x), POINTS_AT_ONCE)
+        return np.concatenate([self.model(x[i : i + POINTS_AT_ONCE]) for i in starts])
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -41,9 +59,9 @@ class Neighbours(Estimator):
     """
 
     kind = "knn"
-    k: int | None = None
+    k: int | OfN | None = None
 
-    def __post_init__(self) -> None:
+    def check_settings(self) -> None:
         if self.k is not None:
             checks.whole("k", self.k, 1, checks.MAX_SIZE)
 
@@ -51,15 +69,18 @@ class Neighbours(Estimator):
         if self.k is not None and self.k > n:
             raise InputError(f"k is {self.k}; lower it to the smallest n, {n}")
 
+    @property
+    def formula_in_beta(self) -> str | None:
+        return "k" if self.k is None else None
+
     def estimate(self, key: PRNGKeyArray, data: Data, hints: Hints) -> Fit:
         from sklearn.neighbors import KNeighborsRegressor
 
         n = len(data.y)
-        k = self.k or math.ceil(
-            n / Hints(min(hints.working_beta, 1.5), hints.dim).parameters(n) / 3
-        )
+        cells = Hints(min(hints.working_beta, SATURATION), hints.dim).parameters(n)
+        k = self.k or math.ceil(n / cells / 3)
         model = Scikit(KNeighborsRegressor(k)).estimate(key, data, hints).model
-        return Fit(_Blockwise(model, np.ones(data.x.shape[1])), {"neighbours": k})
+        return Fit(_Blockwise(model, np.ones(data.x.shape[1])), {"k": k})
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -75,16 +96,20 @@ class KernelRidge(Estimator):
     """
 
     kind = "kernel-ridge"
-    order: float | None = None
-    penalty: float | None = None
+    order: float | OfN | None = None
+    penalty: float | OfN | None = None
 
-    def __post_init__(self) -> None:
+    def check_settings(self) -> None:
         for name in "order", "penalty":
             if getattr(self, name) is not None:
                 checks.real(name, getattr(self, name), 0, above=True)
 
     def check(self, n: int, dim: int, hints: Hints) -> None:
-        checks.whole("the sample size n of kernel ridge", n, 1, 2**14)
+        checks.whole("the sample size n of kernel ridge", n, 1, MAX_KERNEL_SIZE)
+
+    @property
+    def formula_in_beta(self) -> str | None:
+        return "penalty" if self.penalty is None else None
 
     def estimate(self, key: PRNGKeyArray, data: Data, hints: Hints) -> Fit:
         from sklearn import kernel_ridge
@@ -97,7 +122,7 @@ class KernelRidge(Estimator):
         ranges, mean = ranges_of(data.x), float(np.mean(data.y, dtype=np.float64))
         scaled = Data(data.x / ranges, np.asarray(data.y, np.float64) - mean)
         model = _Blockwise(Scikit(ridge).estimate(key, scaled, hints).model, ranges)
-        return Fit(Shifted(model, mean), {"penalty": penalty})
+        return Fit(Shifted(model, mean), {"penalty": penalty, "order": order})
 
     def cost(self, n: int, dim: int, hints: Hints) -> float:
         return 1e-11 * n**3 + 3e-8 * n * (n + 8192)
@@ -120,26 +145,24 @@ class LocalPolynomial(Estimator):
     """
 
     kind = "local-polynomial"
-    degree: int | None = None
-    bandwidth: float | None = None
+    degree: int | OfN | None = None
+    bandwidth: float | OfN | None = None
 
-    def __post_init__(self) -> None:
+    def check_settings(self) -> None:
         if self.degree is not None:
-            checks.whole("degree", self.degree, 0, 5)
+            checks.whole("degree", self.degree, 0, MAX_DEGREE)
         if self.bandwidth is not None:
             checks.real("bandwidth", self.bandwidth, 0, above=True)
 
     def _degree(self, hints: Hints) -> int:
-        return (
-            min(max(1, math.ceil(hints.working_beta) - 1), 5)
-            if self.degree is None
-            else self.degree
-        )
+        if self.degree is not None:
+            return self.degree
+        return min(max(1, math.ceil(hints.working_beta) - 1), MAX_DEGREE)
 
     def check(self, n: int, dim: int, hints: Hints) -> None:
-        if (terms := math.comb(dim + self._degree(hints), dim)) > 64:
+        if (terms := math.comb(dim + self._degree(hints), dim)) > MAX_TERMS:
             raise InputError(
-                f"the polynomial has {terms} terms, past the limit of 64; lower its degree"
+                f"the polynomial has {terms} terms, past the limit of {MAX_TERMS}; lower its degree"
             )
 
     def estimate(self, key: PRNGKeyArray, data: Data, hints: Hints) -> Fit:
@@ -148,4 +171,4 @@ class LocalPolynomial(Estimator):
         ranges = np.ones(x.shape[1]) if self.bandwidth else ranges_of(x)
         bandwidth = self.bandwidth or chosen_bandwidth(x, y, degree, hints, ranges)
         model = LocalModel.of(x, y, degree, bandwidth, ranges)
-        return Fit(Shifted(model, mean), {"bandwidth": bandwidth})
+        return Fit(Shifted(model, mean), {"bandwidth": bandwidth, "degree": degree})

@@ -3,15 +3,32 @@
 import itertools
 from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from scipy.special import ndtri
 
 ROWS = 2048
 """The most samples whose features are in memory at once."""
+OVERHANG = 0.02
+"""Kinks reach this far beyond the anchors' range, because the other samples reach further too."""
+
+
+def _evenly_spread(seed: Any, count: int, dim: int) -> np.ndarray:
+    """Points in [0,1]^dim: the multiples of the powers of an irrational number, randomly shifted."""
+    # The root of g^(dim + 1) = g + 1 generalises the golden ratio, which is best on a line.
+    golden = 2.0
+    for _ in range(50):
+        golden = (1 + golden) ** (1 / (dim + 1))
+    multiples = np.outer(np.arange(count), golden ** -np.arange(1, dim + 1))
+    return (multiples + np.random.default_rng(seed).random(dim)) % 1
 
 
 class Kinks(NamedTuple):
-    """The features [1, z, ReLU(W z + b)] of z = (x − centre) / scale, in float64."""
+    """The features [1, z, ReLU(W z + b)] of z = (x − centre) / scale, in float64.
+
+    A unit's kink is the hyperplane W z + b = 0, where it bends.
+    """
 
     centre: np.ndarray
     scale: np.ndarray
@@ -27,19 +44,26 @@ class Kinks(NamedTuple):
         anchors = np.asarray(anchors, np.float64)
         dim = anchors.shape[1]
         low, high = anchors.min(axis=0), anchors.max(axis=0)
-        centre, scale = (low + high) / 2, np.where(high > low, high - low, 1)
-        golden = 2.0
-        for _ in range(50):
-            golden = (1 + golden) ** (1 / (dim + 2))
-        steps = np.outer(np.arange(width), golden ** -np.arange(1, dim + 2))
-        points = (steps + np.random.default_rng(seed).random(dim + 1)) % 1
-        directions, offsets = ndtri(points[:, 1:].clip(1e-9)), points[:, 0]
-        directions /= np.linalg.norm(directions, axis=1, keepdims=True)
+        centre = (low + high) / 2
+        scale = np.where(high > low, high - low, 1)
+
+        points = _evenly_spread(seed, width, dim + 1)
+        offsets = points[:, 0]
         if dim == 1:
-            directions, offsets = np.ones((width, 1)), (np.arange(width) + offsets[0]) / width
+            # On a line, equal gaps are the most even spread.
+            directions = np.ones((width, 1))
+            offsets = (np.arange(width) + offsets[0]) / width
+        else:
+            directions = ndtri(points[:, 1:].clip(1e-9))
+            directions /= np.linalg.norm(directions, axis=1, keepdims=True)
         sums = (anchors - centre) / scale @ directions.T
-        kinks = sums.min(axis=0) + (1.04 * offsets - 0.02) * np.ptp(sums, axis=0)
+        kinks = sums.min(axis=0) + ((1 + 2 * OVERHANG) * offsets - OVERHANG) * np.ptp(sums, axis=0)
         return Kinks(centre, scale, np.vstack([-kinks, directions.T]) * np.sign(offsets - 0.5))
+
+    def in_jax(self, x: Any) -> Any:
+        """The features in JAX's own precision, so that they can be compiled and differentiated."""
+        affine = jnp.column_stack([jnp.ones(len(x)), (x - self.centre[None]) / self.scale[None]])
+        return jnp.hstack([affine, jax.nn.relu(affine @ self.weights)])
 
     def _inputs(self, x: Any, y: Any) -> np.ndarray:
         return np.column_stack([np.ones(len(x)), (np.asarray(x) - self.centre) / self.scale, y])

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from dare.core.data import check_points
 from dare.core.hints import Hints
-from dare.estimators.base import check_points
 
 PILOT = 2048
 """The samples that choose the bandwidth. Leaving each out in turn costs the square of this."""

@@ -5,21 +5,30 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
 from dare.core import checks
-from dare.core.data import Data
+from dare.core.data import Data, check_points
+from dare.core.fit import Fit
 from dare.core.hints import Hints
+from dare.core.scaling import OfN
+from dare.core.tracing import is_being_compiled, is_traced
 from dare.estimators import ridge
-from dare.estimators.base import Estimator, Fit, check_points
+from dare.estimators.base import Estimator
 from dare.estimators.kinks import ROWS, Kinks
+from dare.runtime.devices import full_precision
 
 ANCHORS = 256
+"""The first samples, whose range the kinks are spread over. Nested samples share them."""
 SEGMENTS = 2**13, 2**17
 """The fewest and the most samples that are added to a Gram matrix at once."""
+POINTS_AT_ONCE = 256
+"""Their features stay in a core's cache while the model is evaluated."""
+NOT_FINITE = "diverged", "the weights are not finite"
 
 
 def _library() -> Any:
@@ -27,26 +36,32 @@ def _library() -> Any:
     return jnp if jax.default_backend() == "gpu" else np
 
 
-@dataclasses.dataclass(frozen=True)
-class SieveModel:
-    """The fitted network, as a function from [k, dim] to [k]."""
+class SieveModel(eqx.Module):
+    """The fitted network, from [k, dim] to [k]. It computes in float64, except when it is traced."""
 
     kinks: Kinks
-    readout: np.ndarray
-    offset: float
+    readout: Any
+    offset: Any
 
-    def __call__(self, x: Any) -> np.ndarray:
+    def __call__(self, x: Any) -> Any:
         check_points(x, len(self.kinks.centre))
-        blocks = np.array_split(np.asarray(x), len(x) // 256 + 1)
+        if is_traced(self, x):
+            with full_precision():
+                return self.offset + self.kinks.in_jax(x) @ self.readout
+        kinks = Kinks(*(np.asarray(array, np.float64) for array in self.kinks))
+        # The features' last column passes any y through, which here adds the offset.
         readout = np.append(self.readout, 1)
-        return np.concatenate(
-            [self.kinks(b, np.full(len(b), self.offset)) @ readout for b in blocks]
-        )
+        blocks = np.array_split(np.asarray(x), len(x) // POINTS_AT_ONCE + 1)
+        values = [kinks(block, np.full(len(block), self.offset)) @ readout for block in blocks]
+        return np.concatenate(values)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Sieve(Estimator):
-    """One hidden ReLU layer with frozen kinks, plus a linear term; a ridge readout in float64.
+    """f(x) = a + bᵀx + Σⱼ cⱼ ReLU(wⱼᵀx − tⱼ), where only a, b and c are fitted, by ridge regression.
+
+    The wⱼ and tⱼ are frozen, with the kinks wⱼᵀx = tⱼ spread evenly through the data. A sieve is
+    a class of functions that grows with n, as this one's width does.
 
     It has no optimisation error, so it shows what ReLU networks can do at best. It cannot learn
     a feature map g₀. Samples are streamed: memory is O(width²), and time at most
@@ -59,10 +74,11 @@ class Sieve(Estimator):
 
     kind = "sieve"
     shares_sizes = True
-    width: int | None = None
-    penalty: float | None = None
+    traceable = True
+    width: int | OfN | None = None
+    penalty: float | OfN | None = None
 
-    def __post_init__(self) -> None:
+    def check_settings(self) -> None:
         if self.width is not None:
             checks.whole("width", self.width, 1, checks.MAX_SIEVE_WIDTH)
         if self.penalty is not None:
@@ -75,44 +91,85 @@ class Sieve(Estimator):
         wanted = 2 ** math.ceil(math.log2(spare * hints.parameters(n)) - 1e-9)
         return self.width or min(max(wanted, 128), 2048 if n <= 2**16 else 4096)
 
+    def columns(self, n: int, dim: int, hints: Hints) -> dict[str, Any]:
+        return super().columns(n, dim, hints) | {"width": self.width_at(n, hints)}
+
     def estimate(self, key: PRNGKeyArray, data: Data, hints: Hints) -> Fit:
+        if is_traced(key, data) or is_being_compiled():
+            return self._by_callback(key, data, hints)
         return next(self.estimate_each([key], [data], hints))
+
+    def _by_callback(self, key: PRNGKeyArray, data: Data, hints: Hints) -> Fit:
+        """Under `jit` and `vmap` the solve still needs float64, so it is handed back to NumPy."""
+        n, dim = data.x.shape
+        width = self.width_at(n, hints)
+
+        def floats(*shape: int) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct(shape, jnp.result_type(float))
+
+        kinks = Kinks(floats(dim), floats(dim), floats(1 + dim, width))  # type: ignore[arg-type]
+        shapes = Fit(
+            SieveModel(kinks, floats(1 + dim + width), floats()),
+            {"train_loss": floats(), "degrees_of_freedom": floats()},
+            {NOT_FINITE: jax.ShapeDtypeStruct((), bool)},
+        )
+
+        def solve(seed: Any, x: Any, y: Any) -> Fit:
+            data = Data(np.asarray(x), np.asarray(y))
+            fit = next(self._solve_each([np.asarray(seed)], [data], hints, np))
+            return jax.tree.map(lambda leaf, shape: np.asarray(leaf, shape.dtype), fit, shapes)
+
+        seed = jax.random.key_data(key)
+        return jax.pure_callback(solve, shapes, seed, *data, vmap_method="sequential")
 
     def estimate_each(
         self, keys: Sequence[PRNGKeyArray], datas: Sequence[Data], hints: Hints
     ) -> Iterator[Fit]:
+        seeds = [np.asarray(jax.random.key_data(key)) for key in keys]
+        return self._solve_each(seeds, datas, hints, _library())
+
+    def _solve_each(
+        self, seeds: Sequence[np.ndarray], datas: Sequence[Data], hints: Hints, xp: Any
+    ) -> Iterator[Fit]:
         """Nested samples with one width share a Gram matrix, summed in the same order always."""
-        shape, xp = None, _library()
         # The features' eigenvalues fall as k^−(d+3)/d, and a β-smooth target's as k^−(2β+d)/d.
         power = hints.beta and (2 * hints.beta + hints.dim) / (hints.dim + 3)
-        for key, (x, y) in zip(keys, datas, strict=True):
-            n, width = len(y), self.width_at(len(y), hints)
-            if shape != (shape := (width, min(n, ANCHORS))):
-                kinks = Kinks.spread(np.asarray(jax.random.key_data(key)), x[:ANCHORS], width)
+        shared_by = None
+        for seed, (x, y) in zip(seeds, datas, strict=True):
+            n, dim = x.shape
+            width = self.width_at(n, hints)
+            if shared_by != (width, min(n, ANCHORS)):
+                shared_by = width, min(n, ANCHORS)
+                kinks = Kinks.spread(seed, x[:ANCHORS], width)
                 offset = np.mean(y[:ANCHORS], dtype=np.float64)
                 gram, seen = 0.0, 0
             y = np.asarray(y, np.float64) - offset
+            # With hundreds of inputs, an unpenalised linear term could fit the noise exactly.
+            unpenalised = 1 + dim if dim <= checks.MAX_DIM else 1
             with jax.enable_x64(True):
                 while (stop := seen + int(np.clip(seen, *SEGMENTS))) <= n:
-                    gram, seen = gram + kinks.gram(x[seen:stop], y[seen:stop], xp), stop
+                    gram = gram + kinks.gram(x[seen:stop], y[seen:stop], xp)
+                    seen = stop
                 whole = np.asarray(gram + kinks.gram(x[seen:], y[seen:], xp))
                 readout = ridge.solve(
-                    whole, n, x.shape[1] + 1, penalty=self.penalty, power=power, xp=xp
+                    whole, n, unpenalised, penalty=self.penalty, power=power, xp=xp
                 )
-            diagnostics = {
-                "train_loss": readout.train_loss,
-                "degrees_of_freedom": readout.degrees_of_freedom,
-            }
-            model = SieveModel(kinks, readout.weights, float(offset))
-            yield Fit(model, {**diagnostics, "width": width})
+            yield Fit(
+                SieveModel(kinks, readout.weights, np.asarray(offset)),
+                {
+                    "train_loss": readout.train_loss,
+                    "degrees_of_freedom": readout.degrees_of_freedom,
+                },
+                {NOT_FINITE: ~np.isfinite(readout.weights).all()},
+            )
 
     def cost(self, n: int, dim: int, hints: Hints) -> float:
         width = self.width_at(n, hints)
         return 0.01 + 2e-11 * n * width**2 + 2e-10 * width**3 + 4e-9 * (n + 8192) * width
 
     def memory(self, n: int, dim: int, hints: Hints) -> float:
-        width = self.width_at(n, hints)
-        return super().memory(n, dim, hints) + 8.0 * width * (7 * width + 3 * ROWS)
+        columns = self.width_at(n, hints) + dim
+        return super().memory(n, dim, hints) + 8.0 * columns * (7 * columns + 3 * ROWS)
 
     def doubled(self, n: int, hints: Hints) -> dict[str, Self]:
         width = 2 * self.width_at(n, hints)

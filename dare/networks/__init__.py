@@ -1,8 +1,7 @@
-"""ReLU networks in matrix form: passes, initialisation, training and the fused kernel."""
+"""Networks in matrix form: the passes, activations, losses, initialisation and the fused kernel."""
 
+from dare.networks.activations import RELU, Activation
 from dare.networks.passes import (
-    RELU,
-    Activation,
     Layer,
     Network,
     backward,

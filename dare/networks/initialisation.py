@@ -8,7 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from dare.networks.passes import RELU, Layer, Network
+from dare.networks.activations import RELU, Activation
+from dare.networks.passes import Layer, Network
+
+BISECTIONS = 11
+"""They place a kink to 1/2,048 of the range of the samples, which is finer than 512 samples lie."""
+SECOND_LAYER_SPREAD = 0.5
+DEEPER_SPREAD = 0.25
+"""The standard deviations of the units' sums V at the start. Both were tuned by risk."""
 
 
 def _normals(key: PRNGKeyArray, sizes: Sequence[int], used: Array | None = None) -> list[Array]:
@@ -47,10 +54,11 @@ def _quantiles(values: Array, levels: Array | np.ndarray) -> Array:
         above = (values <= middle[:, None]).astype(values.dtype) @ ones >= levels * len(ones)
         return jnp.where(above, ends[0], middle), jnp.where(above, middle, ends[1])
 
-    return jax.lax.fori_loop(0, 11, halve, (values.min(axis=1), values.max(axis=1)))[0]
+    return jax.lax.fori_loop(0, BISECTIONS, halve, (values.min(axis=1), values.max(axis=1)))[0]
 
 
 def _whitened(weight: Array, centred: Array, roughness: Array, inputs: Array | int) -> Array:
+    """Weights that favour the directions in which the layer below varies least."""
     covariance = centred @ centred.T
     # A negative variance sorts the padding before every real axis, where it meets zero weights.
     padding = jnp.arange(len(centred)) >= inputs
@@ -66,9 +74,11 @@ def spread_network(
     widths: Sequence[int],
     roughness: Array,
     used: Int[Array, " sizes"] | None = None,
+    activation: Activation = RELU,
 ) -> Network:
     """A network with zero output, whose kinks are spread evenly through the sample x.
 
+    A unit's kink is the set of x at which its sum V is zero, where ReLU bends.
     Every unit is active on at most half of the points, which keeps the features far from
     collinear. Deeper units are standardised, and whitened against the layer below by the power
     −`roughness`/2 of its covariance: the nearer `roughness` is to 1, the faster they oscillate.
@@ -80,23 +90,35 @@ def spread_network(
     layers = []
     for level, weight in enumerate(_normals(key, sizes, used)):
         inputs, outputs = (sizes if used is None else used)[level : level + 2]
-        unit = np.arange(len(weight))
-        rank = (unit + 0.5) / outputs
         if level == 0:
-            # On a line there are only two directions, so the units take them in turn.
-            in_turn = (-1.0) ** unit[:, None] * (np.arange(len(x)) == 0)[None]
-            weight = jnp.where(inputs == 1, in_turn, weight)
-            weight = weight / jnp.linalg.norm(weight, axis=1, keepdims=True)
-            weight = jnp.where(unit[:, None] < outputs, weight, 0)
+            weight = _unit_directions(weight, inputs, outputs)
         else:
-            centred = x - x.mean(axis=1, keepdims=True)
-            weight = jax.lax.cond(
-                roughness > 0, _whitened, lambda w, *_: w, weight, centred, roughness, inputs
-            )
-            spread = jnp.sqrt(jnp.mean(jnp.square(weight @ centred), axis=1, keepdims=True))
-            weight = weight / jnp.where(spread > 0, spread, 1) * (0.5 if level == 1 else 0.25)
+            spread = SECOND_LAYER_SPREAD if level == 1 else DEEPER_SPREAD
+            weight = _standardised(weight, x, roughness, inputs) * spread
         sums = weight @ x
-        kinks = _quantiles(sums, 0.5 + rank / 2)
+        # The units' kinks lie at evenly spaced quantiles, from the median up.
+        place = (np.arange(len(weight)) + 0.5) / outputs
+        kinks = _quantiles(sums, 0.5 + place / 2)
         layers.append(Layer(weight, -kinks))
-        x = RELU(sums - kinks[:, None])
+        x = activation(sums - kinks[:, None])
     return (*layers, Layer(jnp.zeros((1, widths[-1])), jnp.zeros(1)))
+
+
+def _unit_directions(weight: Array, inputs: Array | int, outputs: Array | int) -> Array:
+    """Rows of length one for the first `outputs` units, and zeros for the padding."""
+    unit = np.arange(len(weight))[:, None]
+    # On a line there are only two directions, so the units take them in turn.
+    in_turn = (-1.0) ** unit * (np.arange(weight.shape[1]) == 0)[None]
+    weight = jnp.where(inputs == 1, in_turn, weight)
+    weight = weight / jnp.linalg.norm(weight, axis=1, keepdims=True)
+    return jnp.where(unit < outputs, weight, 0)
+
+
+def _standardised(weight: Array, x: Array, roughness: Array, inputs: Array | int) -> Array:
+    """Weights whose sums have variance one on x, the output of the layer below."""
+    centred = x - x.mean(axis=1, keepdims=True)
+    weight = jax.lax.cond(
+        roughness > 0, _whitened, lambda weight, *_: weight, weight, centred, roughness, inputs
+    )
+    spread = jnp.sqrt(jnp.mean(jnp.square(weight @ centred), axis=1, keepdims=True))
+    return weight / jnp.where(spread > 0, spread, 1)

@@ -3,16 +3,14 @@
 Samples are columns, so a batch of N inputs is a [d, N] matrix. Losses are batch means.
 """
 
-from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-Activation = Callable[[Array], Array]
-RELU: Activation = jax.nn.relu
-THIN = 8
+from dare.networks.activations import RELU, Activation, activate, derivative
+from dare.runtime.workarounds import times_transposed, transposed_times
 
 
 class Layer(NamedTuple):
@@ -32,29 +30,13 @@ class Trace(NamedTuple):
     sums: list[Array]
 
 
-def _stored(value: Array) -> Array:
-    """Makes the CPU compute `value` once, rather than inside each slower product that uses it."""
-    compiling = isinstance(value, jax.core.Tracer) and jax.default_backend() == "cpu"
-    return jax.lax.optimization_barrier(value) if compiling else value
-
-
-def _times_transposed(a: Array, b: Array) -> Array:
-    """a bᵀ. If either has only a few rows, the CPU is faster at products with a vector."""
-    if jax.default_backend() != "cpu" or min(len(a), len(b)) > THIN:
-        return a @ b.T
-    if len(a) < len(b):
-        return jnp.stack([b @ row for row in a])
-    return jnp.stack([a @ row for row in b], axis=1)
-
-
 def forward(network: Network, x: Float[Array, "d N"], activation: Activation = RELU) -> Trace:
     """Vˡ = Wˡ Zˡ⁻¹ + bˡ 1ᵀ and Zˡ = φ(Vˡ), for any elementwise φ. The last V is the output."""
     trace = Trace([], [])
-    # A choice is cheaper than a maximum, and passes NaN on too.
-    phi = (lambda v: jnp.where(v <= 0, 0, v)) if activation is RELU else activation
     for weight, bias in network:
-        trace.inputs.append(_stored(phi(trace.sums[-1])) if trace.sums else x)
-        trace.sums.append(weight @ trace.inputs[-1] + bias[:, None])
+        z = activate(activation, trace.sums[-1]) if trace.sums else x
+        trace.inputs.append(z)
+        trace.sums.append(weight @ z + bias[:, None])
     return trace
 
 
@@ -72,20 +54,17 @@ def backward(
 
     Δˡ = φ′(Vˡ) ∘ ((Wˡ⁺¹)ᵀ Δˡ⁺¹), ∂Wˡ = Δˡ (Zˡ⁻¹)ᵀ / N and ∂bˡ = Δˡ 1 / N.
     """
-    ones = jnp.ones(delta.shape[1], delta.dtype)
-    delta = _stored(delta / delta.shape[1])
+    samples = delta.shape[1]
+    ones = jnp.ones(samples, delta.dtype)
+    # Every step is linear in Δ, so dividing by N once divides every gradient.
+    delta = delta / samples
     layers = []
     for level in reversed(range(len(network))):
-        layers.append(Layer(_times_transposed(delta, trace.inputs[level]), delta @ ones))
-        if level:
-            # Before JAX 0.12, the CPU is slow at products whose left factor is transposed.
-            weight = network[level].weight.T
-            pulled = (_stored(weight) if jax.__version_info__ < (0, 12) else weight) @ delta
-            if activation is RELU:
-                # Z alone gives the slope, so V need not be kept.
-                delta = pulled * jnp.minimum(jnp.ceil(trace.inputs[level]), 1)
-            else:
-                delta = jax.jvp(activation, (trace.sums[level - 1],), (pulled,))[1]
+        z = trace.inputs[level]
+        layers.append(Layer(times_transposed(delta, z), delta @ ones))
+        if level > 0:
+            v = trace.sums[level - 1]
+            delta = derivative(activation, v, z) * transposed_times(network[level].weight, delta)
     return tuple(reversed(layers))
 
 
@@ -113,10 +92,11 @@ def gradients(
 ) -> Network:
     """The gradients of `squared_loss` or `cross_entropy`. For both, Δᴸ = Y − D.
 
-    >>> network = (Layer(jnp.array([[2.0]]), jnp.array([0.0])),)
-    >>> [gradient] = gradients(network, jnp.array([[1.0, 3.0]]), jnp.zeros((1, 2)))
-    >>> gradient.weight.item(), gradient.bias.item()
-    (10.0, 4.0)
+    Examples:
+        >>> network = (Layer(jnp.array([[2.0]]), jnp.array([0.0])),)
+        >>> [gradient] = gradients(network, jnp.array([[1.0, 3.0]]), jnp.zeros((1, 2)))
+        >>> gradient.weight.item(), gradient.bias.item()
+        (10.0, 4.0)
     """
     if loss not in ("squared", "cross-entropy"):
         raise ValueError(f"loss is {loss!r}; use 'squared' or 'cross-entropy'")

@@ -1,13 +1,13 @@
 """Optimiser steps on one network through XLA: the definition that the fused kernel must match."""
 
-import functools
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import optax
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from dare.networks.passes import Network, gradients, squared_loss
+from dare.networks.passes import gradients, squared_loss
 
 
 class Batches(NamedTuple):
@@ -18,26 +18,44 @@ class Batches(NamedTuple):
     period: Int[Array, ""]
 
 
+class BatchLoss(NamedTuple):
+    """A minibatch's loss and its gradient. Both take the weights, x [d, batch], y and the step."""
+
+    value: Callable[[Any, Array, Array, Array], Array]
+    gradient: Callable[[Any, Array, Array, Array], Any]
+
+
+RELU_SQUARED = BatchLoss(
+    lambda network, x, y, _: squared_loss(network, x, y[None]),
+    lambda network, x, y, _: gradients(network, x, y[None]),
+)
+"""Half the squared error of a ReLU network, which is what the kernel trains."""
+
+
 def advance(
     optimizer: optax.GradientTransformation,
-    network: Network,
+    weights: Any,
     state: optax.OptState,
     batches: Batches,
     start: Int[Array, ""],
     stop: Int[Array, ""],
-) -> tuple[Network, optax.OptState]:
-    """Runs steps `start` to `stop - 1` on half the squared error of a ReLU network."""
+    loss: BatchLoss = RELU_SQUARED,
+) -> tuple[Any, optax.OptState]:
+    """Runs steps `start` to `stop - 1`."""
     update = optax.with_extra_args_support(optimizer).update
 
-    def step(t: Array, carry: tuple[Network, optax.OptState]) -> tuple[Network, optax.OptState]:
-        network, state = carry
+    def step(t: Array, carry: tuple[Any, optax.OptState]) -> tuple[Any, optax.OptState]:
+        weights, state = carry
         entry = lax.rem(t, batches.period)
-        x, y = batches.x[entry], batches.y[entry][None]
-        gradient = gradients(network, x, y)
-        # Line searches want the loss too. For other optimisers the compiler drops it.
-        loss = functools.partial(squared_loss, x=x, desired=y)
-        extras = {"value": loss(network), "grad": gradient, "value_fn": loss}
-        updates, state = update(gradient, state, network, **extras)
-        return optax.apply_updates(network, updates), state
+        x, y = batches.x[entry], batches.y[entry]
+        gradient = loss.gradient(weights, x, y, t)
 
-    return lax.fori_loop(start, stop, step, (network, state))
+        def value_at(weights: Any) -> Array:
+            return loss.value(weights, x, y, t)
+
+        # Line searches want the loss too. For other optimisers the compiler drops it.
+        extras = {"value": value_at(weights), "grad": gradient, "value_fn": value_at}
+        updates, state = update(gradient, state, weights, **extras)
+        return optax.apply_updates(weights, updates), state
+
+    return lax.fori_loop(start, stop, step, (weights, state))

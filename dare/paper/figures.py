@@ -22,7 +22,7 @@ from dare.report.plots import (
     plot_terms,
     style,
 )
-from dare.sweeps.result import Result
+from dare.results.result import Result
 
 
 def _rates(result: Result, problem: str) -> dict[str, Rate]:

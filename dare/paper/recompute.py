@@ -13,8 +13,8 @@ from dare.paper.tables import write_result, write_table
 from dare.problems.domains import Mirror, Translation
 from dare.problems.holder import Holder
 from dare.reading.spec import Spec
-from dare.sweeps import engine
-from dare.sweeps.replay import replay
+from dare.results import sweeps
+from dare.results.replay import replay
 
 QUICK_SIZES, QUICK_REPLICATES = 5, 3
 SEED = 2027
@@ -65,7 +65,7 @@ def recompute(experiments: Path, out: Path, *, quick: bool) -> Path:
         if quick:
             sizes = experiment.sizes[:QUICK_SIZES]
             experiment = dataclasses.replace(experiment, sizes=sizes, replicates=QUICK_REPLICATES)
-        write_result(results, path.stem, engine.run(experiment, out=out / path.stem, progress=True))
+        write_result(results, path.stem, sweeps.run(experiment, out=out / path.stem, progress=True))
     write_table(results, "targets", targets())
     write_table(results, "features", features())
     shutil.copyfile(experiments / "results" / "speed.csv", results / "speed.csv")

@@ -7,7 +7,7 @@ import pandas as pd
 
 from dare.core.checks import InputError
 from dare.report.tables import csv_text
-from dare.sweeps.result import Result
+from dare.results.result import Result
 
 
 def read_table(folder: Path, name: str) -> pd.DataFrame:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Literal, NamedTuple, cast
 
 import jax
@@ -13,14 +13,16 @@ from jaxtyping import PRNGKeyArray
 from dare.core import checks
 from dare.core.data import BLOCK, Data, Keys, digest_of, in_blocks
 from dare.problems.base import TEST_POINTS, Draw, Problem, squared_error
-from dare.problems.functions import Function, call, check_function
-from dare.problems.regression import true_values
+from dare.problems.functions import Function, call, check_function, evaluate, sample_points
 from dare.runtime import devices
-from dare.runtime.usercode.isolation import isolated, seed_of
 
 Family = Literal["identity", "translation", "reflection", "network"]
 """The class G that a method searches. `reflection` is translations that may also mirror x₁."""
 Sampler = Callable[[PRNGKeyArray, int], Any]
+COLUMNS = (
+    *("risk", "source_risk", "joint_risk", "theorem3_gap"),
+    *("discrepancy", "classical_discrepancy", "classical_bound"),
+)
 
 
 class Truth(NamedTuple):
@@ -52,7 +54,7 @@ class Observed(NamedTuple):
 class AdaptationDraw(Draw):
     """Samples and noiseless test points of both domains."""
 
-    world: Truth
+    truth: Truth
     family: Family
     source: Data
     target: Data
@@ -63,13 +65,13 @@ class AdaptationDraw(Draw):
         labels = estimator.labels_at(n)
         return Observed(
             *(self.source.x[:n], self.source.y[:n], self.target.x[:n], self.family),
-            features=self.world.features if estimator.knows_features else None,
+            features=self.truth.features if estimator.knows_features else None,
             target_y=self.target.y[:labels].copy() if labels else None,
         )
 
     def digest(self, n: int) -> str:
         samples = [array[:n] for array in (*self.source, *self.target)]
-        features = [] if self.world.features is None else [self.world.features(self.source_test.x)]
+        features = [] if self.truth.features is None else [self.truth.features(self.source_test.x)]
         return digest_of(*samples, *self.source_test, *self.target_test, *features)
 
     def score(self, model: Any) -> dict[str, float]:
@@ -91,39 +93,44 @@ class Scenario(Problem):
     family: ClassVar[Family]
     noise: float = 1.0
 
-    def __post_init__(self) -> None:
+    def check_settings(self) -> None:
         checks.real("noise", self.noise, 0)
+
+    @property
+    def columns(self) -> Sequence[str]:
+        return COLUMNS
 
     @abstractmethod
     def truth(self, key: PRNGKeyArray) -> Truth:
-        """The world of one replicate."""
+        """The true domains of one replicate."""
 
     def draw(self, keys: Keys, n: int) -> AdaptationDraw:
-        world = self.truth(keys("target"))
-        if not self.built_in and world.features is not None:
-            world = world._replace(features=functools.partial(call, world.features))
+        truth = self.truth(keys("target"))
+        if not self.built_in and truth.features is not None:
+            truth = truth._replace(features=functools.partial(call, truth.features))
 
         def sample(
             purpose: str, sampler: Sampler, function: Function, n: int, noise: float
         ) -> Data:
             def block(key: PRNGKeyArray, index: int) -> Data:
                 for_inputs, for_errors = jax.random.split(key)
-                x = sampler(for_inputs, BLOCK) if self.built_in else _sample(sampler, for_inputs)
-                if np.shape(x) != (BLOCK, self.inputs):
-                    raise checks.InputError(
-                        f"a sampler returned shape {np.shape(x)} for n = {BLOCK}, not [n, {self.inputs}]"
-                    )
                 errors = np.asarray(jax.random.normal(for_errors, (BLOCK,)))
-                return Data(x, true_values(self, function, x) + float(noise) * errors)
+                if self.built_in:
+                    x = sampler(for_inputs, BLOCK)
+                    return Data(x, np.asarray(function(x)) + float(noise) * errors)
+                x = sample_points("a sampler", sampler, for_inputs, BLOCK, self.inputs)
+                if len(x) != BLOCK:
+                    raise checks.InputError(f"a sampler returned {len(x)} rows for n = {BLOCK}")
+                return Data(x, evaluate(function, x, self.noise) + float(noise) * errors)
 
             return in_blocks(block, keys(purpose), n)
 
         source, target = (
-            (world.source, world.source_function),
-            (world.target, world.target_function),
+            (truth.source, truth.source_function),
+            (truth.target, truth.target_function),
         )
         return AdaptationDraw(
-            world,
+            truth,
             self.family,
             sample("source samples", *source, n, self.noise),
             sample("target samples", *target, n, self.noise),
@@ -131,13 +138,15 @@ class Scenario(Problem):
             sample("target test", *target, TEST_POINTS, 0),
         )
 
-    def check(self, keys: Keys) -> None:
+    def check(self, keys: Keys, sizes: Sequence[int]) -> None:
         if self.built_in:
             return
-        draw, again = (cast(AdaptationDraw, self.replicate(keys, checks.MIN_SIZE)) for _ in "12")
+        draw, again = (
+            cast(AdaptationDraw, self.replicate(keys, checks.MIN_SIZE)) for _ in range(2)
+        )
         for function, test, repeated in (
-            (draw.world.source_function, draw.source_test, again.source_test),
-            (draw.world.target_function, draw.target_test, again.target_test),
+            (draw.truth.source_function, draw.source_test, again.source_test),
+            (draw.truth.target_function, draw.target_test, again.target_test),
         ):
             if not np.array_equal(test.x, repeated.x):
                 raise checks.InputError(
@@ -145,9 +154,3 @@ class Scenario(Problem):
                 )
             with devices.on_host():
                 check_function(function, test.x[:BLOCK], self.noise)
-
-
-def _sample(sampler: Sampler, key: PRNGKeyArray) -> np.ndarray:
-    """A block from a user's sampler, which may draw from a global generator."""
-    with isolated(seed_of(key)):
-        return np.asarray(sampler(key, BLOCK))

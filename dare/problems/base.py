@@ -1,28 +1,37 @@
-"""What the sweep engine needs from a problem, be it regression or adaptation."""
+"""What a sweep needs from a problem, be it regression or adaptation."""
 
 import dataclasses
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import numpy as np
 
+from dare.core import checks
 from dare.core.data import Keys
 from dare.core.hints import Hints
 from dare.runtime import devices
 from dare.runtime.usercode.isolation import isolated, seed_of
 from dare.runtime.usercode.survey import is_built_in
-from dare.theory import minimax_exponent
+from dare.theory import Theories, Theory, by_column, minimax_exponent
 
 TEST_POINTS = 8192
+"""They measure a mean squared error to about 2%, which is far below its spread over replicates."""
+
+
+def as_column(predictions: Any, count: int) -> np.ndarray:
+    """A model's values at `count` points, as a vector. Any other shape is the model's fault."""
+    predictions = np.asarray(predictions)
+    if predictions.shape not in ((count,), (count, 1)):
+        raise ValueError(f"predict returned shape {predictions.shape}, not {(count,)}")
+    return predictions.reshape(count)
 
 
 def squared_error(predictions: Any, truth: np.ndarray) -> float:
     """The mean of (predictions − truth)², in float64."""
-    predictions = np.asarray(predictions, np.float64)
-    if predictions.shape not in (truth.shape, (*truth.shape, 1)):
-        raise ValueError(f"predict returned shape {predictions.shape}, not {truth.shape}")
+    predictions = as_column(predictions, len(truth)).astype(np.float64)
     with np.errstate(over="ignore", invalid="ignore"):
-        return float(np.mean(np.square(predictions.reshape(truth.shape) - truth)))
+        return float(np.mean(np.square(predictions - truth)))
 
 
 class Draw(ABC):
@@ -41,18 +50,45 @@ class Draw(ABC):
         return None
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Problem(ABC):
-    """An immutable description of how data arise. `kind` is its name in specs and tables."""
+    """An immutable description of how data arise.
+
+    To write your own, subclass it as a frozen dataclass with a `kind`, a `dim`, `hints` and `draw`.
+
+    Attributes:
+        name: Its name in tables. By default its `kind` with its settings.
+        theory: The rate that verdicts compare with: an exponent or a `Theory` for the risk, or a
+            mapping of those by column. By default Stone's exponent −2β/(2β+d), if β is known.
+            No estimator is told it.
+    """
 
     kind: ClassVar[str]
+    """Its name in specs."""
     setting: ClassVar[str] = "regression"
-    nested: ClassVar[bool] = True
-    """Whether a draw serves every smaller n too. False where the target depends on n."""
+
+    name: str | None = None
+    theory: Theories = dataclasses.field(default=None, compare=False)
+    _default_theory: float | None = dataclasses.field(default=None, compare=False, repr=False)
+
+    def __post_init__(self) -> None:
+        checks.label("name", self.name)
+        self.check_settings()
+        # `dataclasses.replace` hands the default on to a copy, whose β may differ.
+        is_default = isinstance(self.theory, float) and self.theory == self._default_theory
+        if self.theory is None or is_default:
+            object.__setattr__(self, "theory", self._minimax_exponent())
+            object.__setattr__(self, "_default_theory", self.theory)
+        for column in by_column(self.theory):
+            checks.one_of("column in theory", column, self.columns)
+
+    def check_settings(self) -> None:
+        """Refuses a bad setting."""
 
     @property
     @abstractmethod
-    def hints(self) -> Hints: ...
+    def hints(self) -> Hints:
+        """What estimators are told, unless they are blind."""
 
     @abstractmethod
     def draw(self, keys: Keys, n: int) -> Draw:
@@ -67,25 +103,56 @@ class Problem(ABC):
                 return self.draw(keys, n)
 
     @property
+    def nested(self) -> bool:
+        """Whether one draw serves every smaller n too."""
+        return True
+
+    @property
     def built_in(self) -> bool:
-        """Whether it holds none of the user's code."""
+        """Whether it holds none of the user's code or data."""
         return is_built_in(self)
 
     @property
     def inputs(self) -> int:
-        """The ambient dimension d."""
+        """The number of inputs d."""
         return self.dim  # type: ignore[attr-defined]
 
-    def check(self, keys: Keys) -> None:  # noqa: B027
-        """Refuses, before any work starts, a user's function that does not work."""
+    @property
+    def columns(self) -> Sequence[str]:
+        """The columns that score a fit."""
+        return "risk", *self.metric_names
 
     @property
-    def theory(self) -> float | None:
-        """The predicted slope of log risk against log n, or None if there is no prediction."""
-        beta, dim = self.hints.beta, self.hints.dim
-        return None if beta is None else minimax_exponent(beta, dim)
+    def metric_names(self) -> Sequence[str]:
+        """The columns that a user asked for with `metrics`, if the problem takes that."""
+        return list(getattr(self, "metrics", None) or ())
+
+    def check(self, keys: Keys, sizes: Sequence[int]) -> None:
+        """Refuses, before any work starts, a size or a user's function that does not work."""
+
+    def caveats(self, sizes: Sequence[int]) -> list[str]:
+        """What a reader of its rates must know, in sentences."""
+        return []
+
+    def benchmarks(self, n: int) -> dict[str, float]:
+        """Risks to compare with at sample size n: the columns `reference` and `floor`."""
+        return {}
+
+    def theories(self) -> dict[str, Theory | None]:
+        """The theory of each column. A column that is missing here has none."""
+        return self._default_theories() | by_column(self.theory)
+
+    def _default_theories(self) -> dict[str, Theory | None]:
+        return by_column(self._minimax_exponent())
+
+    def _minimax_exponent(self) -> float | None:
+        hints = self.hints
+        return None if hints.beta is None else minimax_exponent(hints.beta, hints.dim)
 
     @property
     def ambient_theory(self) -> float | None:
-        """The slope −2β/(2β+d) for the ambient dimension d, where that differs from `theory`."""
-        return None
+        """The slope −2β/(2β+d) for all d inputs, where the target lives on fewer dimensions."""
+        hints = self.hints
+        if hints.beta is None or hints.dim == self.inputs:
+            return None
+        return minimax_exponent(hints.beta, self.inputs)

@@ -57,8 +57,9 @@ class Composition(RegressionProblem):
         active: tᵢ. Layer i has tᵢ₊₁ outputs, and the last has one.
         dim: The dimension d.
 
-    >>> Composition(betas=(2, 0.5), active=(2, 1), dim=8).theory
-    -0.5
+    Examples:
+        >>> Composition(betas=(2, 0.5), active=(2, 1), dim=8).theory
+        -0.5
     """
 
     kind = "composition"
@@ -66,8 +67,8 @@ class Composition(RegressionProblem):
     active: tuple[int, ...] = (2, 1)
     dim: int = 4
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def check_settings(self) -> None:
+        super().check_settings()
         for name in "betas", "active":
             if not isinstance(getattr(self, name), list | tuple):
                 raise InputError(
@@ -86,11 +87,17 @@ class Composition(RegressionProblem):
     @property
     def hints(self) -> Hints:
         """β* and t of the slowest layer."""
-        layers = [
-            Hints(beta * math.prod(min(b, 1) for b in self.betas[i + 1 :]), min(t, self.free_dim))
-            for i, (beta, t) in enumerate(zip(self.betas, self.active, strict=True))
-        ]
-        return max(layers, key=lambda layer: minimax_exponent(layer.beta or 0, layer.dim))
+        layers = []
+        for i, (beta, active) in enumerate(zip(self.betas, self.active, strict=True)):
+            # A rough layer further out roughens everything inside it.
+            effective_beta = beta * math.prod(min(outer, 1) for outer in self.betas[i + 1 :])
+            layers.append(self.hints_for(effective_beta, min(active, self.dim)))
+        return max(layers, key=lambda layer: minimax_exponent(layer.working_beta, layer.dim))
+
+    @property
+    def _metrics_have_their_rates(self) -> bool:
+        # The theorem for compositions is about the squared error alone.
+        return False
 
     def target(self, key: PRNGKeyArray) -> Layered:
         layers, inputs = [], self.dim
@@ -112,13 +119,13 @@ class Additive(RegressionProblem):
     beta: float = 1.0
     dim: int = 4
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def check_settings(self) -> None:
+        super().check_settings()
         check_smoothness(self.beta, 1)
 
     @property
     def hints(self) -> Hints:
-        return Hints(self.beta, 1)
+        return self.hints_for(self.beta, 1)
 
     def target(self, key: PRNGKeyArray) -> Layered:
         return Layered((Components.draw(key, self.beta, jnp.arange(self.dim)[:, None]),))

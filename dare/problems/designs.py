@@ -1,44 +1,207 @@
-"""How inputs and noise are drawn. Both are plain names, so that a spec can hold them."""
+"""The design: how inputs are drawn. To add one by name, write it and list it in `DESIGNS`."""
 
+import dataclasses
 import functools
-from typing import Literal
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PRNGKeyArray
+import numpy as np
+from jaxtyping import Array, PRNGKeyArray
 
-from dare.core.data import BLOCK
+from dare.core import checks, names
+from dare.core.checks import InputError
+from dare.core.data import BLOCK, Keys, in_blocks, random_order, read_only
+from dare.problems.base import TEST_POINTS
+from dare.problems.functions import sample_points
 
-Design = Literal["uniform", "tilted", "manifold"]
-Errors = Literal["gaussian", "student-t", "heteroscedastic"]
-DEGREES_OF_FREEDOM = 5
+
+def uniform(key: PRNGKeyArray, n: int, dim: int) -> Array:
+    """Uniform on the cube [0,1]^d."""
+    return jax.random.uniform(key, (n, dim))
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2, 3))
-def draw_inputs(key: PRNGKeyArray, design: Design, dim: int, free: int) -> Float[Array, "n dim"]:
-    """One block of points in [0,1]^dim.
+def tilted(key: PRNGKeyArray, n: int, dim: int) -> Array:
+    """Independent coordinates with density 0.4 + 1.2 t on [0, 1], by inverting their distribution."""
+    return (jnp.sqrt(0.16 + 2.4 * uniform(key, n, dim)) - 0.4) / 1.2
 
-    `tilted`: independent coordinates with density 0.4 + 1.2 t, four times as high at 1 as at 0.
-    `manifold`: the graph of a smooth map over its first `free` coordinates, which are uniform.
+
+def manifold(key: PRNGKeyArray, n: int, dim: int, manifold_dim: int = 1) -> Array:
+    """The graph, inside the cube, of a smooth map of the first coordinates, which are uniform."""
+    free = uniform(key, n, manifold_dim)
+    others = jnp.arange(dim - manifold_dim)
+    waves = jnp.sin(jnp.pi * free[:, others % manifold_dim] + others[None])
+    return jnp.concatenate([free, 0.5 + 0.25 * waves], axis=1)
+
+
+def gaussian(key: PRNGKeyArray, n: int, dim: int) -> Array:
+    """Independent standard normal coordinates."""
+    return jax.random.normal(key, (n, dim))
+
+
+def correlated(key: PRNGKeyArray, n: int, dim: int, correlation: float = 0.5) -> Array:
+    """Standard normal coordinates, of which the i-th and the j-th have the correlation ρ^|i − j|."""
+    if not -1 < correlation < 1:
+        raise InputError(f"the correlation of the design is {correlation:g}; give one in (-1, 1)")
+
+    def next_coordinate(previous: Array, innovation: Array) -> tuple[Array, Array]:
+        coordinate = correlation * previous + (1 - correlation**2) ** 0.5 * innovation
+        return coordinate, coordinate
+
+    first, innovations = jnp.split(gaussian(key, n, dim).T, [1])
+    _, later = jax.lax.scan(next_coordinate, first[0], innovations)
+    return jnp.concatenate([first, later]).T
+
+
+def spherical(key: PRNGKeyArray, n: int, dim: int) -> Array:
+    """Uniform on the unit sphere around the origin, which has d − 1 dimensions."""
+    checks.whole("dim, for a spherical design,", dim, 2)
+    x = gaussian(key, n, dim)
+    return x / jnp.linalg.norm(x, axis=1, keepdims=True)
+
+
+class Support(NamedTuple):
+    """Where a design puts its points.
+
+    Attributes:
+        in_cube: Whether they all lie in [0,1]^d.
+        centre: Every coordinate of a point in the middle of them, if there is such a point.
+        bounded: Whether they are bounded. If not, no estimator is accurate at all of them.
+        sphere: Whether they lie on a sphere.
     """
-    t = jax.random.uniform(key, (BLOCK, free))
-    if design == "tilted":
-        return (jnp.sqrt(0.16 + 2.4 * t) - 0.4) / 1.2
-    bent = jnp.arange(dim - free)
-    waves = jnp.sin(jnp.pi * t[:, bent % free] + bent[None])
-    return jnp.concatenate([t, 0.5 + 0.25 * waves], axis=1)
+
+    in_cube: bool = False
+    centre: float | None = None
+    bounded: bool = True
+    sphere: bool = False
 
 
-@functools.partial(jax.jit, static_argnums=1)
-def draw_errors(key: PRNGKeyArray, errors: Errors, x: Float[Array, "n dim"]) -> Float[Array, " n"]:
-    """Noise of mean zero and variance one.
+CUBE = Support(in_cube=True, centre=0.5)
+SPACE = Support(centre=0.0, bounded=False)
+DESIGNS: dict[str, tuple[Callable[..., Array], Support]] = {
+    "uniform": (uniform, CUBE),
+    "tilted": (tilted, CUBE),
+    "manifold": (manifold, Support(in_cube=True)),
+    "gaussian": (gaussian, SPACE),
+    "correlated": (correlated, SPACE),
+    "spherical": (spherical, Support(sphere=True)),
+}
 
-    `student-t` has five degrees of freedom. `heteroscedastic` is Gaussian with variance
-    0.2 + 1.6 x₁, which is one on average under a uniform design.
-    """
-    if errors == "student-t":
-        return (
-            jax.random.t(key, DEGREES_OF_FREEDOM, (len(x),)) * (1 - 2 / DEGREES_OF_FREEDOM) ** 0.5
+
+class Design(ABC):
+    """A source of inputs, as read-only arrays [rows, dim]."""
+
+    support = Support()
+    nested = True
+    """Whether the first n of more samples are the samples at n."""
+
+    @abstractmethod
+    def samples(self, keys: Keys, n: int) -> np.ndarray:
+        """The inputs that estimators see. There may be more than n, and the first n count."""
+
+    @abstractmethod
+    def test_points(self, keys: Keys, purpose: str, count: int) -> np.ndarray:
+        """About `count` fresh points. Each `purpose` has its own."""
+
+
+def _whole_blocks(n: int) -> int:
+    return BLOCK * -(-n // BLOCK)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 2))
+def _block(draw: Callable[..., Array], key: PRNGKeyArray, dim: int) -> Array:
+    # The other half of a block's key is for its responses.
+    return draw(jax.random.split(key)[0], BLOCK, dim)
+
+
+@dataclasses.dataclass(frozen=True)
+class Named(Design):
+    """One of `DESIGNS`."""
+
+    draw: Callable[..., Array]
+    dim: int
+    support: Support
+
+    def samples(self, keys: Keys, n: int) -> np.ndarray:
+        return self.test_points(keys, "samples", _whole_blocks(n))
+
+    def test_points(self, keys: Keys, purpose: str, count: int) -> np.ndarray:
+        return in_blocks(lambda key, _: _block(self.draw, key, self.dim), keys(purpose), count)
+
+
+@dataclasses.dataclass(frozen=True)
+class Sampler(Design):
+    """A user's `design(key, n)`. It is given the true n, because a fixed grid depends on it."""
+
+    nested = False
+    draw: Callable[[PRNGKeyArray, int], Any]
+    dim: int
+
+    def samples(self, keys: Keys, n: int) -> np.ndarray:
+        x = sample_points("design", self.draw, keys("design"), n, self.dim)
+        if len(x) != n:
+            raise InputError(f"design returned {len(x)} rows for n = {n}")
+        # Most random samplers begin alike for every n, and so give nested samples as they are.
+        # Others may be sorted, as a grid is, and a hold-out needs the rows in random order.
+        other = self.test_points(keys, "design", 16 if n > 16 else 64)
+        shared = min(n, len(other))
+        if not np.allclose(x[:shared], other[:shared], rtol=1e-4, atol=1e-6):
+            x = x[random_order(keys("order"), n)]
+        return read_only(x)
+
+    def test_points(self, keys: Keys, purpose: str, count: int) -> np.ndarray:
+        return read_only(sample_points("design", self.draw, keys(purpose), count, self.dim))
+
+
+class Rows(Design):
+    """The rows of a user's matrix. Each replicate holds out some of them as its test points."""
+
+    def __init__(self, x: np.ndarray) -> None:
+        self.x = x
+        # A fifth is the usual hold-out, and more rows than a simulation scores on would be wasted.
+        self.held_out = min(len(x) // 5, TEST_POINTS)
+
+    def samples(self, keys: Keys, n: int) -> np.ndarray:
+        """No row comes a second time before every row has come once."""
+        rows = random_order(keys("rows"), len(self.x))[self.held_out :]
+        return read_only(self.x[np.resize(rows, _whole_blocks(n))])
+
+    def test_points(self, keys: Keys, purpose: str, count: int) -> np.ndarray:
+        return read_only(self.x[random_order(keys("rows"), len(self.x))[: self.held_out]])
+
+
+def as_design(value: Any, dim: int, manifold_dim: int | None) -> Design:
+    """The design that a setting `design` names or is."""
+    if isinstance(value, str):
+        (draw, support), numbers = names.look_up("design", value, DESIGNS)
+        if draw is manifold:
+            if numbers or manifold_dim is None:
+                raise InputError("design='manifold' takes its dimension as manifold_dim")
+            return Named(names.WithNumbers(manifold, (manifold_dim,)), dim, support)
+        draw = names.with_numbers("design", draw, numbers)
+        if draw is not uniform:
+            # Tracing it runs its own checks.
+            jax.eval_shape(lambda: draw(jax.random.key(0), 1, dim))
+        design: Design = Named(draw, dim, support)
+    elif isinstance(value, Design):
+        design = value
+    elif callable(value):
+        design = Sampler(value, dim)
+    else:
+        design = Rows(_as_matrix(value, dim))
+    if manifold_dim is not None and isinstance(design, Named):
+        raise InputError("manifold_dim is for design='manifold', or for a design of your own")
+    return design
+
+
+def _as_matrix(value: Any, dim: int) -> np.ndarray:
+    x = checks.numbers("design", value)
+    if x.shape[1:] != (dim,) and (x.ndim, dim) != (1, 1):
+        raise InputError(
+            f"design has shape {x.shape}; give a name, a function design(key, n), or an array "
+            f"of shape [N, dim], where dim is {dim}"
         )
-    gaussian = jax.random.normal(key, (len(x),))
-    return gaussian * jnp.sqrt(0.2 + 1.6 * x[:, 0]) if errors == "heteroscedastic" else gaussian
+    checks.whole("the number of rows of design", len(x), 10)
+    return x.reshape(len(x), dim)

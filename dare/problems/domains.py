@@ -15,7 +15,6 @@ from dare.problems.adaptation import Family, Sampler, Scenario, Truth
 from dare.problems.functions import Function
 from dare.problems.holder import check_smoothness
 from dare.problems.series import rough_levels
-from dare.theory import minimax_exponent
 
 MAX_FEATURE_DIM = 4
 
@@ -32,8 +31,8 @@ class _HolderScenario(Scenario):
     dim: int | None = None
     feature_dim: int | None = None
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def check_settings(self) -> None:
+        super().check_settings()
         for name in "dim", "feature_dim":
             if getattr(self, name) is not None:
                 checks.whole(name, getattr(self, name), 1, checks.MAX_DIM)
@@ -123,8 +122,8 @@ class Impossible(_HolderScenario):
     radius: float = dataclasses.field(default=1.0, kw_only=True)
     world: int = dataclasses.field(default=-1, kw_only=True)
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def check_settings(self) -> None:
+        super().check_settings()
         checks.real("radius", self.radius, 0, above=True)
         if self.world not in (1, -1):
             raise InputError(f"world is {self.world!r}; give 1 or -1")
@@ -158,10 +157,6 @@ class Nuisance(_HolderScenario):
                 f"dim is {self.dim}; nuisance needs it above feature_dim = {feature_dim}"
             )
         return self.dim or feature_dim + 2, feature_dim
-
-    @property
-    def ambient_theory(self) -> float:
-        return minimax_exponent(self.beta, self.inputs)
 
     def truth(self, key: PRNGKeyArray) -> Truth:
         for_outer, for_places = jax.random.split(key)
@@ -203,8 +198,8 @@ class CovariateShift(_HolderScenario):
     family = "identity"
     ratio: float | str = dataclasses.field(default=1.5, kw_only=True)
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def check_settings(self) -> None:
+        super().check_settings()
         if self.ratio in (math.inf, "unbounded"):
             object.__setattr__(self, "ratio", "unbounded")
         else:
@@ -250,8 +245,8 @@ class Domains(Scenario):
     beta: float | None = None
     family: Family = "network"  # type: ignore[misc]
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def check_settings(self) -> None:
+        super().check_settings()
         checks.whole("dim", self.dim, 1, checks.MAX_DIM)
         checks.whole("feature_dim", self.hints.dim, 1, min(self.dim, MAX_FEATURE_DIM))
         checks.one_of("family", self.family, get_args(Family))

@@ -1,47 +1,78 @@
-"""Calls a user's true function, and checks that it is one."""
+"""Calls the functions that a user's problem is made of, and checks what they return."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import PRNGKeyArray
 
+from dare.core import checks
 from dare.core.checks import InputError
 from dare.core.precision import rounding_step
-from dare.runtime.usercode.isolation import isolated
+from dare.runtime.usercode.isolation import isolated, seed_of
 
 Function = Callable[[Any], Any]
 FINEST_NOISE = 300
 """σ must span this many rounding steps, so that rounding stays below the risk at every n."""
 
 
-def call(function: Function, x: Any, seed: int = 0) -> np.ndarray:
-    """`function(x)` for a fresh NumPy array in float64, or for a JAX array if it needs one."""
+@contextlib.contextmanager
+def blamed_on(setting: str) -> Iterator[None]:
+    """Turns an exception in a user's function into a refusal that names the function."""
+    try:
+        yield
+    except (InputError, MemoryError, jax.errors.JaxRuntimeError):
+        raise
+    except Exception as error:
+        raise InputError(f"{setting} raised {type(error).__name__}: {error}") from error
+
+
+def call(function: Callable[..., Any], *arrays: Any, seed: int = 0) -> np.ndarray:
+    """`function` of fresh NumPy arrays in float64, or of JAX arrays if it needs those."""
     with isolated(seed):
         try:
-            return np.asarray(function(np.array(x, np.float64)))
+            return np.asarray(function(*(np.array(array, np.float64) for array in arrays)))
         except Exception as error:
             try:
-                return np.asarray(function(jnp.asarray(x)))
+                return np.asarray(function(*map(jnp.asarray, arrays)))
             except Exception:
                 raise error from None
 
 
-def evaluate(function: Function, x: Any, noise: float, seed: int = 0) -> np.ndarray:
-    """The values of a user's function in float64. They must be finite, and one to a row."""
-    values = call(function, x, seed)
+def sample_points(
+    setting: str, sampler: Callable[..., Any], key: PRNGKeyArray, n: int, dim: int
+) -> np.ndarray:
+    """The points [rows, dim] from a user's sampler, which may draw from a global generator."""
+    with isolated(seed_of(key)), blamed_on(f"{setting}(key, n)"):
+        x = np.array(checks.numbers(f"the result of {setting}", sampler(key, n)))
+    if x.shape[1:] != (dim,) and (x.ndim, dim) != (1, 1):
+        raise InputError(f"{setting} returned shape {x.shape} for n = {n}, not [n, {dim}]")
+    return x.reshape(len(x), dim)
+
+
+def as_values(setting: str, values: np.ndarray, x: Any) -> np.ndarray:
+    """What a user's function returned for x. It must be finite numbers, one to a row."""
     if values.shape not in ((len(x),), (len(x), 1)):
         raise InputError(
-            f"the function returned shape {values.shape} for inputs of shape {x.shape}; "
+            f"{setting} returned shape {values.shape} for inputs of shape {x.shape}; "
             f"it must return ({len(x)},)"
         )
     if values.dtype.kind not in "biufV":  # NumPy files JAX's bfloat16 under V.
-        raise InputError(f"the function returned {values.dtype}; it must return real numbers")
+        raise InputError(f"{setting} returned {values.dtype}; it must return real numbers")
     values = values.reshape(len(x))
     if not np.isfinite(values).all():
         point = np.asarray(x)[~np.isfinite(values)][0]
-        raise InputError(f"the function is not finite at x = {point}")
+        raise InputError(f"{setting} is not finite at x = {np.array2string(point, threshold=8)}")
+    return values
+
+
+def evaluate(function: Function, x: Any, noise: float, seed: int = 0) -> np.ndarray:
+    """The values of a user's target in float64."""
+    with blamed_on("the function f"):
+        values = as_values("the function f", call(function, x, seed=seed), x)
     if rounding_step(values) * FINEST_NOISE > noise:
         return _in_float64(function, x, values, seed)
     return values.astype(np.float64)
@@ -52,7 +83,7 @@ def _in_float64(function: Function, x: Any, rounded: np.ndarray, seed: int) -> n
     step = rounding_step(rounded)
     try:
         with jax.enable_x64(True):
-            values = call(function, x, seed).reshape(len(x))
+            values = call(function, x, seed=seed).reshape(len(x))
         if values.dtype == np.float64 and np.median(np.abs(values - rounded)) <= 4 * step:
             return values
     except Exception:

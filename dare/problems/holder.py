@@ -1,6 +1,7 @@
 """Random targets that are β-smooth, and no smoother, everywhere."""
 
 import dataclasses
+import math
 
 import jax
 import numpy as np
@@ -10,9 +11,12 @@ from dare.core import checks
 from dare.core.checks import InputError
 from dare.core.data import Data, Keys
 from dare.core.hints import Hints
+from dare.problems import designs
 from dare.problems.bumps import MAX_ACTIVE
 from dare.problems.features import Composed, folded_projections
-from dare.problems.regression import RegressionDraw, RegressionProblem
+from dare.problems.reference import best_linear_risk
+from dare.problems.regression import RegressionProblem
+from dare.problems.scoring import Placed, RegressionDraw
 from dare.problems.series import Levels, Series, rough_levels
 
 
@@ -26,7 +30,11 @@ def check_smoothness(beta: float, active: int, radius: float | None = None) -> N
 
 @dataclasses.dataclass(frozen=True)
 class Holder(RegressionProblem):
-    """Targets h = f_s ∘ g₀, where f_s(z) = Σⱼ sⱼ^−β Σₖ ±ψ(sⱼ z + shiftⱼ − k).
+    """Random targets h = f_s ∘ g₀ that are exactly β-smooth.
+
+    f_s(z) = Σⱼ sⱼ^−β Σₖ ±ψ(sⱼ z + shiftⱼ − k) sums bumps ψ with random signs, one in each cell k,
+    over scales sⱼ that double. g₀ maps x to the d_g features z. `RegressionProblem` has the other
+    settings.
 
     Attributes:
         beta: The smoothness β.
@@ -36,10 +44,11 @@ class Holder(RegressionProblem):
             with K near σ, almost all of the signal is lost in noise.
         reveal_features: Hands estimators g₀(x) in place of x: an oracle for compositions.
 
-    >>> problem = Holder(beta=1, dim=8, feature_dim=2, radius=50)
-    >>> target = problem.target(jax.random.key(0))
-    >>> target(np.zeros((5, 8))).shape, float(target.holder_norm), problem.theory
-    ((5,), 50.0, -0.5)
+    Examples:
+        >>> problem = Holder(beta=1, dim=8, feature_dim=2, radius=50)
+        >>> target = problem.target(jax.random.key(0))
+        >>> target(np.zeros((5, 8))).shape, float(target.holder_norm), problem.theory
+        ((5,), 50.0, -0.5)
     """
 
     kind = "holder"
@@ -49,8 +58,8 @@ class Holder(RegressionProblem):
     radius: float | None = dataclasses.field(default=None, kw_only=True)
     reveal_features: bool = dataclasses.field(default=False, kw_only=True)
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def check_settings(self) -> None:
+        super().check_settings()
         if self.feature_dim is not None:
             checks.whole("feature_dim", self.feature_dim, 1)
             if self.feature_dim > self.dim:
@@ -70,7 +79,7 @@ class Holder(RegressionProblem):
 
     @property
     def hints(self) -> Hints:
-        return Hints(self.beta, min(self.active_dim, self.free_dim))
+        return self.hints_for(self.beta, self.active_dim)
 
     def target(self, key: PRNGKeyArray) -> Series | Composed:
         for_outer, for_features = jax.random.split(key)
@@ -83,6 +92,35 @@ class Holder(RegressionProblem):
         draw = super().draw(keys, n)
         if not (self.reveal_features and isinstance(draw.target, Composed)):
             return draw
-        g = draw.target.features
-        samples, test = (Data(np.asarray(g(x)), y) for x, y in (draw.samples, draw.test))
-        return RegressionDraw(draw.target.outer, samples, test)
+        features = draw.target.features
+
+        def revealed(data: Data) -> Data:
+            return Data(np.asarray(features(data.x)), data.y)
+
+        metrics = {
+            column: Placed(metric, truth and revealed(truth))
+            for column, (metric, truth) in draw.metrics.items()
+        }
+        return RegressionDraw(
+            draw.target.outer, revealed(draw.samples), revealed(draw.test), metrics
+        )
+
+    def benchmarks(self, n: int) -> dict[str, float]:
+        risk = reference_risk(self, n) if self.has_the_targets_of(Holder) else math.nan
+        return {} if math.isnan(risk) else {"reference": risk}
+
+
+def reference_risk(problem: Holder, n: int) -> float:
+    """The mean risk of the best linear predictor that knows the covariance of the random targets.
+
+    It is exact up to n = 512 and approximate beyond. For a composition it is that of a predictor
+    that is given g₀, under uniform features. It needs a uniform design, noise of one variance,
+    σ of at least a hundredth of the target's size, and at most four active dimensions. Otherwise
+    it is NaN.
+    """
+    if not isinstance(problem, Holder):
+        raise InputError(f"problem is {checks.brief(problem)}; only a Holder has a reference")
+    is_uniform = problem.law_of_x == designs.as_design("uniform", problem.dim, None)
+    if not is_uniform or math.isnan(problem.law_of_y.variance):
+        return math.nan
+    return best_linear_risk(problem.beta, problem.active_dim, problem.radius, problem.noise, n)

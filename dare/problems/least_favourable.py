@@ -42,16 +42,22 @@ class LeastFavourable(RegressionProblem):
     """
 
     kind = "least-favourable"
-    nested = False
     beta: float = 1.0
     dim: int = 2
     radius: float | None = None
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def check_settings(self) -> None:
+        super().check_settings()
         check_smoothness(self.beta, self.dim, self.radius)
-        if self.design != "uniform" or self.errors != "gaussian" or not self.noise:
+        if self.design != "uniform" or self.errors != "gaussian" or self.response or not self.noise:
             raise InputError("the floor needs a uniform design and Gaussian noise above zero")
+
+    @property
+    def nested(self) -> bool:
+        return False
+
+    def benchmarks(self, n: int) -> dict[str, float]:
+        return {"floor": self.floor(n)} if self.has_the_targets_of(LeastFavourable) else {}
 
     @property
     def hints(self) -> Hints:
@@ -81,6 +87,7 @@ class LeastFavourable(RegressionProblem):
     def target_at(self, key: PRNGKeyArray, n: int) -> Series:
         return self.target(key, n)
 
+    @functools.lru_cache(maxsize=256)  # noqa: B019
     def floor(self, n: int) -> float:
         """The Bayes risk h² · E sign_error(ρ), where ρ = h² Σᵢ ψ(Xᵢ)²/σ² over one cell's samples.
 

@@ -15,7 +15,6 @@ import math
 import numpy as np
 import scipy.linalg
 
-from dare.problems.holder import Holder
 from dare.problems.series import rough_levels
 
 EXACT_UP_TO = 512
@@ -122,21 +121,15 @@ class Covariance:
 _covariance = functools.lru_cache(maxsize=8)(Covariance)
 
 
-def reference_risk(problem: Holder, n: int) -> float:
-    """The reference at sample size n, or NaN where there is none.
-
-    It is exact up to n = 512 and approximate beyond. For a composition it is that of a predictor
-    that is given g₀, under uniform features. It needs a uniform design, noise of one variance,
-    σ of at least a hundredth of the target's size, and at most four active dimensions.
-    """
-    if problem.design != "uniform" or problem.errors == "heteroscedastic":
+@functools.lru_cache(maxsize=1024)
+def best_linear_risk(beta: float, dim: int, radius: float | None, noise: float, n: int) -> float:
+    """The reference for a uniform design, or NaN where it cannot be computed reliably."""
+    if dim > MAX_APPROXIMATE_DIM:
         return math.nan
-    covariance = _covariance(problem.beta, problem.active_dim, problem.radius)
-    if (
-        problem.active_dim > MAX_APPROXIMATE_DIM
-        or problem.noise**2 < 1e-4 * covariance.variances.sum()
-    ):
+    covariance = _covariance(beta, dim, radius)
+    # With σ under a hundredth of the target's size, the covariance matrix is too near singular.
+    if noise**2 < 1e-4 * covariance.variances.sum():
         return math.nan
     if n <= EXACT_UP_TO:
-        return covariance.exact_risk(n, problem.noise)
-    return covariance.approximate_risk(n, problem.noise)
+        return covariance.exact_risk(n, noise)
+    return covariance.approximate_risk(n, noise)

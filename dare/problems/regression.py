@@ -1,93 +1,118 @@
-"""Regression problems: Y = h(X) + σ ε with X in [0,1]^d."""
+"""Regression problems: a design draws X, and a response draws Y around the target h(X)."""
 
 import dataclasses
+import functools
 from abc import abstractmethod
-from typing import Any, cast, get_args
+from collections.abc import Sequence
+from typing import Any, cast
 
 import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from dare.core import checks
+from dare.core import checks, names
 from dare.core.checks import InputError
-from dare.core.data import BLOCK, Data, Keys, digest_of, in_blocks
+from dare.core.data import BLOCK, Data, Keys, in_blocks, read_only
 from dare.core.hints import Hints
-from dare.core.precision import rounding_step
-from dare.problems.base import TEST_POINTS, Draw, Problem, squared_error
-from dare.problems.designs import Design, Errors, draw_errors, draw_inputs
-from dare.problems.functions import Function, check_function, evaluate
+from dare.problems import designs, metrics
+from dare.problems.base import TEST_POINTS, Problem
+from dare.problems.designs import Design
+from dare.problems.functions import Function, blamed_on, check_function, evaluate
+from dare.problems.metrics import Metric, Metrics
+from dare.problems.responses import AdditiveNoise, Response, UsersResponse
+from dare.problems.scoring import Placed, RegressionDraw
 from dare.runtime import devices
-from dare.theory import minimax_exponent
+from dare.runtime.usercode.isolation import isolated, seed_of
+from dare.runtime.usercode.survey import is_dares
+from dare.theory import Theory
 
-
-def true_values(problem: Any, function: Function, x: Any) -> np.ndarray:
-    """The values of one of a problem's true functions."""
-    return np.asarray(function(x)) if problem.built_in else evaluate(function, x, problem.noise)
-
-
-@dataclasses.dataclass(frozen=True)
-class RegressionDraw(Draw):
-    """`test` holds fresh points with the noiseless target."""
-
-    target: Function
-    samples: Data
-    test: Data
-
-    def observe(self, n: int, estimator: Any) -> Data:
-        return Data(self.samples.x[:n], self.samples.y[:n])
-
-    def score(self, model: Any) -> dict[str, float]:
-        return self.score_predictions(model(self.test.x))
-
-    def score_predictions(self, predictions: Any) -> dict[str, float]:
-        """`score`, from a model's values at the test points."""
-        predictions = np.asarray(predictions)
-        risk = squared_error(predictions, self.test.y)
-        return {"risk": risk, "rounding_step": rounding_step(predictions)}
-
-    def digest(self, n: int) -> str:
-        return digest_of(self.samples.x[:n], self.samples.y[:n], *self.test)
+MOST_DENSE_NUMBERS = 2**25
+"""A metric's fresh points hold at most this many coordinates in all, which take 256 MB."""
+ON_THE_BOUNDARY = 0.02
+"""The sup norm moves this share of each end of an axis onto the cube's face, where errors peak."""
+DRAWING = "replicate", "draw", "target", "target_at", "levels", "_levels", "active_dim"
+"""The members that decide how a problem's targets and samples are drawn."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RegressionProblem(Problem):
-    """The settings that all regression problems share.
+    """The settings that all regression problems share, besides `name` and `theory`.
+
+    To write your own family of targets, subclass it with a `kind`, a `dim`, `hints` and `target`.
 
     Attributes:
-        noise: The noise level σ.
-        design: `uniform`, `tilted` or `manifold`.
-        manifold_dim: The dimension of the `manifold` design, which then sets the rate.
-        errors: `gaussian`, `student-t` or `heteroscedastic`.
+        design: The law of x. A name: `uniform`, `tilted` or `manifold` on the cube [0,1]^d, or
+            `gaussian`, `correlated(ρ)` or `spherical`. Or a function `design(key, n)` that
+            returns [n, dim]. Or an array [N, dim], of whose rows a fifth is held out for testing.
+        manifold_dim: The dimension of the design's support, which then sets the rate. It is for
+            the design `manifold`, and for your own.
+        noise: The noise level σ in y = h(x) + σ ε.
+        errors: The law of ε: `gaussian`, `heteroscedastic`, or `student-t(degrees of freedom)`.
+        response: In place of those two, `response(key, x, truth)` draws y [n] given h(x).
+        metrics: More risks, each a column of the table: a list of the names `mae`, `sup` and
+            `point`, or a mapping from columns to names, functions `(prediction, truth)` or `Metric`s.
         fixed_target: A seed for one target that all replicates share. By default each draws its own.
     """
 
     noise: float = 1.0
-    design: Design = "uniform"
+    design: Any = dataclasses.field(default="uniform", hash=False)
     manifold_dim: int | None = None
-    errors: Errors = "gaussian"
+    errors: str = "gaussian"
+    response: Response | None = dataclasses.field(default=None, hash=False)
+    metrics: Metrics = dataclasses.field(default=None, hash=False)
     fixed_target: int | None = None
 
-    def __post_init__(self) -> None:
-        checks.whole("dim", self.inputs, 1, checks.MAX_DIM)
-        checks.real("noise", self.noise, 0)
-        checks.one_of("design", self.design, get_args(Design))
-        checks.one_of("kind of errors", self.errors, get_args(Errors))
-        if (self.design == "manifold") != (self.manifold_dim is not None):
-            raise InputError("design='manifold' and manifold_dim go together; give both or neither")
+    most_inputs = checks.MAX_DIM
+
+    def check_settings(self) -> None:
+        checks.whole("dim", self.inputs, 1, self.most_inputs)
         if self.manifold_dim is not None:
             checks.whole("manifold_dim", self.manifold_dim, 1, self.inputs)
         if self.fixed_target is not None:
             checks.whole("fixed_target", self.fixed_target, 0, 2**32 - 1)
+        design = designs.as_design(self.design, self.inputs, self.manifold_dim)
+        object.__setattr__(self, "_design", design)
+        if isinstance(design, designs.Rows):
+            object.__setattr__(self, "design", design)
+        object.__setattr__(self, "_response", self._checked_response())
+        object.__setattr__(self, "metrics", metrics.by_column(self.metrics) or None)
+        for column, metric in self._metrics.items():
+            self._fixed_points(column, metric)
+
+    def _checked_response(self) -> AdditiveNoise | UsersResponse:
+        if self.response is None:
+            return AdditiveNoise.of(self.noise, self.errors)
+        if not callable(self.response):
+            raise InputError(
+                f"response is {checks.brief(self.response)}; give a function (key, x, truth)"
+            )
+        if (self.noise, self.errors) != (1.0, "gaussian"):
+            raise InputError("response stands in place of noise and errors; leave those out")
+        return UsersResponse(self.response)
 
     @property
-    def free_dim(self) -> int:
-        """The dimension of the design's support."""
-        return self.manifold_dim or self.inputs
+    def law_of_x(self) -> Design:
+        """The design, whichever way it was given."""
+        return vars(self)["_design"]
 
     @property
-    def ambient_theory(self) -> float | None:
-        beta, dim = self.hints.beta, self.hints.dim
-        return None if beta is None or dim == self.inputs else minimax_exponent(beta, self.inputs)
+    def law_of_y(self) -> AdditiveNoise | UsersResponse:
+        """The response, whichever way it was given."""
+        return vars(self)["_response"]
+
+    @property
+    def _metrics(self) -> dict[str, Metric]:
+        return {column: metrics.as_metric(each) for column, each in (self.metrics or {}).items()}
+
+    @property
+    def nested(self) -> bool:
+        return self.law_of_x.nested
+
+    def hints_for(self, beta: float | None, active_dim: int) -> Hints:
+        """The hints for a target of `active_dim` coordinates. The design may have fewer dimensions."""
+        if self.law_of_x.support.sphere and active_dim == self.inputs:
+            return Hints(beta, active_dim - 1, curved=True)
+        return Hints(beta, min(active_dim, self.manifold_dim or active_dim))
 
     @abstractmethod
     def target(self, key: PRNGKeyArray) -> Function:
@@ -101,51 +126,160 @@ class RegressionProblem(Problem):
         owner = keys if self.fixed_target is None else Keys(self.fixed_target, 0)
         target = self.target_at(owner("target"), n)
 
-        def block(key: PRNGKeyArray, noise: float) -> Data:
-            for_inputs, for_errors = jax.random.split(key)
-            x = draw_inputs(for_inputs, self.design, self.inputs, self.free_dim)
-            errors = np.asarray(draw_errors(for_errors, self.errors, x))
-            return Data(x, true_values(self, target, x) + float(noise) * errors)
+        def with_truth(x: np.ndarray) -> Data:
+            blocks = (self._true_values(target, _block(x, index)) for index in _block_indices(x))
+            return Data(x, read_only(np.concatenate(list(blocks))[: len(x)]))
 
-        samples = in_blocks(lambda key, _: block(key, self.noise), keys("samples"), n)
-        test = in_blocks(lambda key, _: block(key, 0), keys("test"), TEST_POINTS)
-        return RegressionDraw(target, samples, test)
+        x, truth = with_truth(self.law_of_x.samples(keys, n))
 
-    def check(self, keys: Keys) -> None:
-        if not self.built_in:
-            draw = cast(RegressionDraw, self.replicate(keys, checks.MIN_SIZE))
+        def responses(key: PRNGKeyArray, index: int) -> np.ndarray:
+            # The other half of a block's key is for its inputs.
+            return self.law_of_y(_second_half(key), _block(x, index), _block(truth, index))
+
+        samples = Data(x[:n], in_blocks(responses, keys("samples"), n))
+        test = with_truth(self.law_of_x.test_points(keys, "test", TEST_POINTS))
+        placed = {}
+        for column, metric in self._metrics.items():
+            points = self._points(column, metric, keys)
+            placed[column] = Placed(metric, None if points is None else with_truth(points))
+        return RegressionDraw(target, samples, test, placed)
+
+    def _true_values(self, target: Function, x: np.ndarray) -> np.ndarray:
+        return np.asarray(target(x)) if is_dares(target) else evaluate(target, x, self.noise)
+
+    def _points(self, column: str, metric: Metric, keys: Keys) -> np.ndarray | None:
+        """A metric's own points, or None if it uses the test points."""
+        if not isinstance(metric.points, int):
+            return self._fixed_points(column, metric)
+        count = min(metric.points, MOST_DENSE_NUMBERS // self.inputs)
+        x = self.law_of_x.test_points(keys, "dense", count)
+        if metric.function is metrics.largest_error and self.law_of_x.support == designs.CUBE:
+            return np.clip((x - ON_THE_BOUNDARY) / (1 - 2 * ON_THE_BOUNDARY), 0, 1)
+        return x
+
+    def _fixed_points(self, column: str, metric: Metric) -> np.ndarray | None:
+        """The points that a metric lists, if it does. Bad ones are refused."""
+        points, support, what = metric.points, self.law_of_x.support, f"the points of {column!r}"
+        if isinstance(points, int):
+            checks.whole(f"in metrics, the number of {what}", points, 1, checks.MAX_SIZE)
+        if points is None or isinstance(points, int):
+            return None
+        if isinstance(points, str):
+            if support.centre is None:
+                raise InputError(
+                    f"in metrics, {column!r} needs its point, as in 'point(0.3, 0.7)', because "
+                    "this design has no centre"
+                )
+            points = [[support.centre] * self.inputs]
+        x = np.atleast_2d(checks.numbers(f"in metrics, {what}", points))
+        if x.shape[1:] != (self.inputs,) or not len(x):
+            raise InputError(f"in metrics, {what} have shape {x.shape}, not [k, {self.inputs}]")
+        if support.in_cube and ((x < 0) | (x > 1)).any():
+            raise InputError(f"in metrics, {what} must lie in the design's cube [0,1]^d")
+        return x
+
+    def _default_theories(self) -> dict[str, Theory | None]:
+        theories, hints = super()._default_theories(), self.hints
+        if hints.beta is None or not self._metrics_have_their_rates:
+            return theories
+        rates = {column: metric.rate for column, metric in self._metrics.items() if metric.rate}
+        return theories | {column: rate(hints.beta, hints.dim) for column, rate in rates.items()}
+
+    @property
+    def _metrics_have_their_rates(self) -> bool:
+        """Whether the metrics' rates for a Hölder class on a bounded domain apply."""
+        return self.law_of_x.support.bounded
+
+    def has_the_targets_of(self, family: type["RegressionProblem"]) -> bool:
+        """Whether a family's benchmarks apply, which are means over its random targets."""
+        overridden = (
+            getattr(type(self), name) is not getattr(family, name)
+            for name in DRAWING
+            if hasattr(family, name)
+        )
+        return self.fixed_target is None and not any(overridden)
+
+    def check(self, keys: Keys, sizes: Sequence[int]) -> None:
+        if self.built_in and (self.law_of_x.support.in_cube or self.errors == "gaussian"):
+            return
+        draw, again = (cast(RegressionDraw, self.replicate(keys, sizes[0])) for _ in range(2))
+        draw.check_metrics()
+        if not np.array_equal(draw.samples.x, again.samples.x):
+            raise InputError("design gave different points for one key; draw from the key alone")
+        if not is_dares(draw.target):
             with devices.on_host():
-                check_function(draw.target, draw.test.x[:BLOCK], self.noise)
+                check_function(cast(Function, draw.target), _block(draw.test.x, 0), self.noise)
+        if not np.allclose(draw.test.y, again.test.y):
+            raise InputError("f gave different targets for one key; draw from the key alone")
+        if self.response and not np.allclose(draw.samples.y, again.samples.y):
+            raise InputError("response gave different labels for one key; draw from the key alone")
+
+    def caveats(self, sizes: Sequence[int]) -> list[str]:
+        design = self.law_of_x
+        if isinstance(design, designs.Rows) and sizes[-1] > (
+            rows := len(design.x) - design.held_out
+        ):
+            return [
+                f"The design has {rows} rows to train on. A larger n repeats them with fresh noise, "
+                "and is still scored on the others, so the curve levels off."
+            ]
+        return []
+
+
+_second_half = jax.jit(lambda key: jax.random.split(key)[1])
+
+
+def _block_indices(rows: np.ndarray) -> range:
+    return range(-(-len(rows) // BLOCK))
+
+
+def _block(rows: np.ndarray, index: int) -> np.ndarray:
+    """One block of rows. A short one is filled by repeats, so that all share a compilation."""
+    block = rows[index * BLOCK : (index + 1) * BLOCK]
+    return block if len(block) == BLOCK else block[np.arange(BLOCK) % len(block)]
 
 
 @dataclasses.dataclass(frozen=True)
 class Regression(RegressionProblem):
-    """Your own function, written with `jax.numpy` or NumPy.
+    """Your own target, written with NumPy or `jax.numpy`.
+
+    `RegressionProblem` has the other settings: `design`, `noise`, `errors`, `response`, `metrics`,
+    `theory` and `name`.
 
     Attributes:
-        f: Maps [n, dim] to [n] or [n, 1]. Each value must depend on its own row alone.
-        dim: The dimension d.
-        beta: The smoothness that you claim for `f`. It gives the sweep a theory.
+        f: `f(x)` maps [n, dim] to [n] or [n, 1]. Each value must depend on its own row alone. For
+            a new target in each replicate, write `f(key, x)`, or `f(key)` that returns a function.
+        dim: The number of inputs d, up to 1,024.
+        beta: The smoothness that you claim for `f`. Estimators are told it, and it gives the
+            default theory. To state a theory and tell them nothing, give `theory` alone.
 
-    >>> Regression(lambda x: abs(x[:, 0] - 0.5), dim=2, beta=1).theory
-    -0.5
+    Examples:
+        >>> Regression(lambda x: abs(x[:, 0] - 0.5), dim=2, beta=1).theory
+        -0.5
     """
 
     kind = "regression"
-    f: Function
+    most_inputs = checks.MAX_INPUTS
+    f: Any = dataclasses.field(hash=False)
     dim: int = 1
     beta: float | None = None
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def check_settings(self) -> None:
+        super().check_settings()
         if not callable(self.f):
-            raise InputError(f"f is {self.f!r}; give a function from [n, dim] to [n]")
+            raise InputError(f"f is {checks.brief(self.f)}; give a function from [n, dim] to [n]")
         if self.beta is not None:
             checks.real("beta", self.beta, 0, above=True)
 
     @property
     def hints(self) -> Hints:
-        return Hints(self.beta, self.free_dim)
+        return self.hints_for(self.beta, self.dim)
 
     def target(self, key: PRNGKeyArray) -> Function:
+        arguments = names.required_arguments(self.f)
+        if len(arguments) == 2:
+            return functools.partial(self.f, key)
+        if arguments == ["key"]:
+            with isolated(seed_of(key)), blamed_on("f"):
+                return self.f(key)
         return self.f

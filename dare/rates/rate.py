@@ -13,10 +13,13 @@ from dare.core.checks import InputError
 from dare.rates.risks import Window, risks_of
 from dare.rates.shapes import MIN_SIZES, Shapes, fit_shapes
 from dare.rates.slope import Curve, slope_weights
+from dare.theory import Theories, Theory, by_column
 
 Verdict = Literal["matches", "faster", "slower", "inconclusive"]
 MARGIN = 0.05
+"""Logarithms and finite n move even an ideal estimator's slope by about this much."""
 FEW_REPLICATES = 8
+"""Below this many, the interval's own width is uncertain by a quarter or more."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,7 +29,7 @@ class Rate:
     Attributes:
         slope: By least squares over all sizes in the window.
         interval: Its 95% interval, by a jackknife over replicates.
-        theory: The predicted slope, if there is one.
+        theory: The theory's exponent of n, if there is a theory.
         margin: How near to theory counts as matching.
         failed: The fits in the window that gave no risk. They are left out of the slope.
         reference: The finite-n reference risk at each size, where the problem has one.
@@ -35,6 +38,8 @@ class Rate:
         ambient_theory: The slope −2β/(2β+d), where the theory's dimension is less than d.
         flawed: By status, the fits that gave a risk but are not `ok`. They count in the slope.
         missing: The fits in the window that have not been run.
+        log_power: The theory's power of log n.
+        told: What the estimator knew besides its samples, such as `beta`, if that was recorded.
     """
 
     curve: Curve = dataclasses.field(repr=False)
@@ -49,6 +54,8 @@ class Rate:
     ambient_theory: float | None = None
     flawed: dict[str, int] = dataclasses.field(default_factory=dict)
     missing: int = 0
+    log_power: float = 0.0
+    told: dict[str, Any] | None = None
 
     @property
     def sizes(self) -> list[int]:
@@ -75,12 +82,24 @@ class Rate:
         return float(slope_weights(self.curve.sizes) @ np.log(self.reference))
 
     @property
+    def predicted_slope(self) -> float | None:
+        """The theory's own slope over these sizes, which a power of log n moves off its exponent."""
+        if self.theory is None or not self.log_power:
+            return self.theory
+        of_log_n = slope_weights(self.curve.sizes) @ np.log(np.log(self.sizes))
+        return self.theory + self.log_power * float(of_log_n)
+
+    @property
     def verdict(self) -> Verdict:
-        """`matches` if the interval lies within the margin of theory, `faster` or `slower` if it
-        lies wholly beyond it, and `inconclusive` otherwise or if any fit is not `ok`."""
-        if self.theory is None or self.failed or self.flawed:
+        """`matches`, `faster`, `slower` or `inconclusive`.
+
+        It matches if the interval lies within the margin of `predicted_slope`, and is faster or
+        slower if it lies wholly beyond. Otherwise, or if any fit is not `ok`, it is inconclusive.
+        """
+        predicted = self.predicted_slope
+        if predicted is None or self.failed or self.flawed:
             return "inconclusive"
-        low, high = (end - self.theory for end in self.interval)
+        low, high = (end - predicted for end in self.interval)
         if -self.margin <= low and high <= self.margin:
             return "matches"
         return (
@@ -104,10 +123,10 @@ class Rate:
     @property
     def explained_by_reference(self) -> bool:
         """Whether the slope misses theory only as the best linear predictor's does."""
-        reference = self.reference_slope
-        if reference is None or self.theory is None:
+        reference, predicted = self.reference_slope, self.predicted_slope
+        if reference is None or predicted is None:
             return False
-        return abs(self.slope - reference) <= min(self.margin, abs(self.slope - self.theory))
+        return abs(self.slope - reference) <= min(self.margin, abs(self.slope - predicted))
 
     @property
     def cause(self) -> str | None:
@@ -129,7 +148,13 @@ class Rate:
     def notes(self) -> list[str]:
         """What a reader must know beside the verdict, in sentences."""
         on_fits = [self._on_missing(), self._on_failures(), self._on_flaws()]
-        notes = [*on_fits, self._on_verdict(), self._on_interval(), self._on_bend()]
+        notes = [
+            *on_fits,
+            self._on_logarithm(),
+            self._on_verdict(),
+            self._on_interval(),
+            self._on_bend(),
+        ]
         return [note for note in notes if note]
 
     def _on_missing(self) -> str | None:
@@ -155,9 +180,19 @@ class Rate:
             "on the survivors, so there is no verdict; see the columns status and reason."
         )
 
+    def _on_logarithm(self) -> str | None:
+        if self.theory is None or not self.log_power:
+            return None
+        return (
+            f"The theory is {Theory(self.theory, self.log_power)}. The verdict compares with its "
+            f"slope over these sizes, {self.predicted_slope:.3f}."
+        )
+
     def _on_verdict(self) -> str | None:
-        if self.theory is None:
-            return "There is no theory to compare with; a verdict needs β and d."
+        if self.predicted_slope is None:
+            return (
+                "There is no theory to compare with; a verdict needs β and d, or a stated theory."
+            )
         if self.failed or self.flawed or self.verdict == "matches":
             return None
         finite = ""
@@ -174,7 +209,7 @@ class Rate:
                 "The theory bounds the worst case. This target may be smoother than declared, "
                 "or the estimator may be poor at small n."
             )
-        return self._remedy(abs(self.slope - self.theory)) + finite
+        return self._remedy(abs(self.slope - self.predicted_slope)) + finite
 
     def _remedy(self, distance: float) -> str:
         replicates, half = len(self.curve.left_out_means), (self.interval[1] - self.interval[0]) / 2
@@ -224,7 +259,7 @@ class Rate:
 
 def fit_rate(
     table: Any,
-    theory: float | None = None,
+    theory: Theories = None,
     *,
     window: Window | None = None,
     margin: float = MARGIN,
@@ -235,21 +270,23 @@ def fit_rate(
     Args:
         table: One curve, with the columns `n` and `risk`, and if known `replicate`, `status` and
             `reference`. Without `replicate`, the k-th rows of each n are taken to be one replicate.
-        theory: The predicted slope, such as −2β/(2β+d).
+        theory: An exponent such as −2β/(2β+d), a `Theory`, or a mapping of those by column.
         window: The smallest and the largest n to use. By default, all.
         margin: How near to theory the whole interval must lie to match it.
         column: The column to fit in place of `risk`.
 
-    >>> rate = fit_rate({"n": [100, 400, 1600], "risk": [0.1, 0.05, 0.025]}, theory=-0.5)
-    >>> round(rate.slope, 3), rate.verdict
-    (-0.5, 'matches')
+    Examples:
+        >>> rate = fit_rate({"n": [100, 400, 1600], "risk": [0.1, 0.05, 0.025]}, theory=-0.5)
+        >>> round(rate.slope, 3), rate.verdict
+        (-0.5, 'matches')
     """
     checks.real("margin", margin, 0, above=True)
-    if theory is not None:
-        checks.real("theory (a slope, so not positive)", theory, -math.inf, 0)
+    claim = by_column(theory, unnamed=column).get(column)
     table = pd.DataFrame(table)
     risks, failed, flawed = risks_of(table, column, window)
     curve = Curve.of(risks)
+    if claim and claim.log_power and curve.sizes[0] <= 1:
+        raise InputError("a theory with a power of log n needs every n above 1")
     slope = curve.slope()
     low, high = slope.interval()
 
@@ -264,13 +301,14 @@ def fit_rate(
         curve,
         float(slope.value),
         interval,
-        theory,
+        claim.exponent if claim else None,
         margin,
         failed,
         beside("reference"),
         beside("floor"),
         "replicate" in table,
         flawed=flawed,
+        log_power=claim.log_power if claim else 0.0,
     )
 
 
@@ -282,10 +320,12 @@ class Comparison:
     interval: tuple[float, float]
 
 
-def compare_rates(first: Any, second: Any, *, window: Window | None = None) -> Comparison:
+def compare_rates(
+    first: Any, second: Any, *, window: Window | None = None, column: str = "risk"
+) -> Comparison:
     """Compares the slopes of two tables in which equal replicates saw the same data."""
     (a, failed_a, _), (b, failed_b, _) = (
-        risks_of(table, window=window) for table in (first, second)
+        risks_of(table, column, window) for table in (first, second)
     )
     if failed_a + failed_b:
         raise InputError(f"{failed_a + failed_b} fits failed, so the replicates cannot be paired")

@@ -14,6 +14,20 @@ from dare.core.statuses import MEASURED
 Window = tuple[float | None, float | None]
 
 
+def check_column(table: pd.DataFrame, column: Any) -> None:
+    checks.one_of("column", column, map(str, table.columns))
+
+
+def check_window(window: Any) -> None:
+    if window is None:
+        return
+    if not isinstance(window, list | tuple) or len(window) != 2:
+        raise InputError(f"window is {checks.brief(window)}; give the smallest and the largest n")
+    for end in window:
+        if end not in (None, math.inf):
+            checks.real("an end of window", end, 0)
+
+
 def risks_of(
     table: Any, column: str = "risk", window: Window | None = None
 ) -> tuple[pd.DataFrame, int, dict[str, int]]:
@@ -22,8 +36,9 @@ def risks_of(
     Then the number of failed fits, which are left out, and of flawed ones by status, which are not.
     """
     table = pd.DataFrame(table)
-    for name in "n", column:
-        checks.one_of("column", name, map(str, table.columns))
+    check_column(table, "n")
+    check_column(table, column)
+    check_window(window)
     require_positive(table, "n")
     low, high = window or (None, None)
     table = table[table["n"].between(low or 0, high or math.inf)]

@@ -5,14 +5,15 @@ import inspect
 import itertools
 import math
 import pkgutil
+import re
 import sys
 import tomllib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from dare.catalogue import estimator_class, problem_class
-from dare.core import checks
+from dare.catalogue import adopt, estimator_class, problem_class
+from dare.core import checks, scaling
 from dare.core.checks import InputError
 from dare.estimators.base import Estimator
 from dare.reading import normal, read_text
@@ -26,8 +27,26 @@ DEFAULTS = {
     "regression": (["holder"], plan.ESTIMATORS),
     "adaptation": (["translation"], plan.METHODS),
 }
-FUNCTIONS = "f", "target_f", "source", "target", "features", "train", "predict"
-SEQUENCES = "betas", "active"
+IMPORTED = (
+    "f",
+    "target_f",
+    "source",
+    "target",
+    "features",
+    "train",
+    "predict",
+    "build",
+    "response",
+    "x",
+    "y",
+)
+"""The keys whose value is always an import path."""
+NAMED_OR_IMPORTED = "design", "loss", "activation", "metrics"
+"""The keys whose value is a built-in name, or an import path if it has a colon."""
+SEQUENCES = "betas", "active", "metrics"
+"""The keys for which one pair of brackets is one value, and not a grid."""
+OF_EVERY_ESTIMATOR = "name", "theory", "blind"
+"""The keys that are dare's even beside an `import`."""
 
 
 @dataclasses.dataclass
@@ -155,35 +174,35 @@ class Spec:
             for part in (self.problems, self.estimators)
         )
         plan.check_grid(math.prod(counts) * len(sizes) * replicates)
-        problems = [self._problem(point) for table in self.problems for point in _grid(table)]
+        problems = [each for table in self.problems for each in self._problems(table)]
         estimators = [each for table in self.estimators for each in self._estimators(table)]
         return Experiment.of(list(dict.fromkeys(problems)), estimators, sizes, replicates, seed)
 
-    def _problem(self, point: Table) -> Any:
-        kind = point.pop("kind", DEFAULTS[self.setting][0][0])
-        return _built_in(problem_class(_kind(kind), self.setting), point)
+    def _problems(self, table: Table) -> Iterator[Any]:
+        for point, label in _labelled_grid(table):
+            kind = point.pop("kind", DEFAULTS[self.setting][0][0])
+            if isinstance(point.get("name"), str):
+                point["name"] += label
+            yield _built_in(problem_class(_kind(kind), self.setting), point)
 
     def _estimators(self, table: Table) -> Iterator[Estimator]:
-        varying = [
-            key
-            for key, values in _axes(table).items()
-            if len(values) > 1 and key not in ("kind", "import")
-        ]
-        for point in _grid(table):
-            name = point.pop("name", None)
-            label = f"({', '.join(f'{key}={point[key]}' for key in varying)})" if varying else ""
+        for point, label in _labelled_grid(table):
+            shared = {key: point.pop(key) for key in OF_EVERY_ESTIMATOR if key in point}
             if "import" in point:
-                estimator = plan.adopt(_imported(point), self.setting)
-                name = name or (label and estimator.kind)
+                estimator = adopt(_imported(point), self.setting)
+                if label:
+                    shared.setdefault("name", estimator.kind)
             elif "kind" in point:
-                estimator = _built_in(
-                    estimator_class(_kind(point.pop("kind")), self.setting), point
-                )
+                cls = estimator_class(_kind(point.pop("kind")), self.setting)
+                estimator = _built_in(cls, point)
             else:
+                section = SECTIONS[self.setting][1]
                 raise InputError(
-                    f"each {SECTIONS[self.setting][1]} needs a kind or an import, and has only {list(table)}"
+                    f"each {section} needs a kind or an import, and has only {list(table)}"
                 )
-            yield dataclasses.replace(estimator, name=f"{name}{label}") if name else estimator
+            if "name" in shared:
+                shared["name"] = f"{shared['name']}{label}"
+            yield dataclasses.replace(estimator, **shared) if shared else estimator
 
 
 def _kind(name: Any) -> str:
@@ -205,7 +224,7 @@ def _normalised(table: Mapping[str, Any], keep_case: bool = False) -> Table:
             if name.removesuffix("s") in itertools.chain(*SECTIONS.values())
             else name
         )
-        name = key if keep_case and name not in ("import", "name") else name
+        name = key if keep_case and name not in ("import", *OF_EVERY_ESTIMATOR) else name
         if name in result:
             raise InputError(f"the key {name!r} is given twice")
         result[name] = value
@@ -228,14 +247,20 @@ def _axes(table: Table) -> dict[str, list[Any]]:
     for key, value in table.items():
         if value == []:
             raise InputError(f"{key} is an empty list; give at least one value")
-        listed = isinstance(value, list) and (key not in SEQUENCES or isinstance(value[0], list))
-        axes[key] = value if listed else [value]
+        is_grid = isinstance(value, list) and key != "theory"
+        if is_grid and key in SEQUENCES:
+            is_grid = isinstance(value[0], list)
+        axes[key] = value if is_grid else [value]
     return axes
 
 
-def _grid(table: Table) -> Iterator[Table]:
+def _labelled_grid(table: Table) -> Iterator[tuple[Table, str]]:
+    """Each point of the grid, and a label with the settings that vary over it."""
     axes = _axes(table)
-    return (dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values()))
+    varying = [key for key in axes if len(axes[key]) > 1 and key not in ("kind", "import")]
+    for values in itertools.product(*axes.values()):
+        point = dict(zip(axes, values, strict=True))
+        yield point, f"({', '.join(f'{key}={point[key]}' for key in varying)})" if varying else ""
 
 
 def _resolve(path: Any) -> Any:
@@ -246,11 +271,36 @@ def _resolve(path: Any) -> Any:
 
 
 def _value(value: Any) -> Any:
-    return (
-        _imported(_normalised(value, keep_case=True))
-        if isinstance(value, dict) and "import" in map(normal, value)
-        else value
-    )
+    """A setting, with a table that has `import` turned into what it makes, such as an optimiser."""
+    if not (isinstance(value, dict) and "import" in map(normal, value)):
+        return value
+    table = _normalised(value, keep_case=True)
+    formulas = {
+        key: formula
+        for key, each in table.items()
+        if key != "import" and (formula := scaling.function_of_n(key, each, numeric=False))
+    }
+    # A class keeps its settings, where formulas are found later. A function needs their values.
+    if not formulas or inspect.isclass(_resolve(table["import"])):
+        return _imported(table)
+    return lambda n: _imported(table | {key: formula(n) for key, formula in formulas.items()})
+
+
+def _setting(key: str, value: Any) -> Any:
+    """The value of a built-in class's setting."""
+    if key in IMPORTED:
+        return _resolve(value)
+    if key == "metrics" and isinstance(value, list):
+        return {str(each).rpartition(":")[2]: _setting(key, each) for each in value}
+    if key == "metrics" and isinstance(value, dict) and "import" not in value:
+        return {column: _setting(key, each) for column, each in value.items()}
+    if not isinstance(value, str) or key == "name":
+        return _value(value)
+    if key in NAMED_OR_IMPORTED and ":" in value:
+        return _resolve(value)
+    # A word may be in any letter case. A formula in n must stay as it is.
+    is_word = re.fullmatch(r"\s*[A-Za-z]{2}[A-Za-z\s_-]*", value)
+    return _kind(value) if is_word else value
 
 
 def _imported(table: Table) -> Any:
@@ -272,7 +322,7 @@ def _imported(table: Table) -> Any:
 
 
 def _built_in(cls: Any, settings: Table) -> Any:
-    fields = {field.name: field for field in dataclasses.fields(cls)}
+    fields = {field.name: field for field in dataclasses.fields(cls) if field.name[0] != "_"}
     for key in settings:
         if key in (*NUMBERS, "out"):
             raise InputError(f"move {key!r} above the first [section] of the spec")
@@ -280,9 +330,4 @@ def _built_in(cls: Any, settings: Table) -> Any:
     for name, field in fields.items():
         if field.default is dataclasses.MISSING and name not in settings:
             raise InputError(f"{cls.kind} needs the key {name!r}")
-    return cls(
-        **{
-            k: _resolve(v) if k in FUNCTIONS else _kind(v) if isinstance(v, str) else _value(v)
-            for k, v in settings.items()
-        }
-    )
+    return cls(**{key: _setting(key, value) for key, value in settings.items()})

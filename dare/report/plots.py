@@ -3,7 +3,7 @@
 import base64
 import io
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import matplotlib
 import numpy as np
@@ -12,9 +12,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from dare.rates.rate import MARGIN, Rate
-
-if TYPE_CHECKING:
-    from dare.sweeps.result import Result
+from dare.rates.run import Run
+from dare.report.tables import Summary
 
 COLUMN, PAGE = 3.4, 7.0
 """Figure widths in inches."""
@@ -106,10 +105,17 @@ def plot_rates(rates: Mapping[str, Rate], ax: Axes | None = None, *, ylabel: str
     return ax
 
 
-def _line(rate: Rate, slope: float) -> np.ndarray:
-    """A line through the centre of the curve."""
+def _line(rate: Rate, exponent: float, log_power: float = 0.0) -> np.ndarray:
+    """n^exponent · (log n)^log_power, through the centre of the curve."""
     log_n = np.log(rate.sizes)
-    return np.exp(np.log(rate.mean_risk).mean() + slope * (log_n - log_n.mean()))
+    shape = exponent * log_n + (log_power * np.log(log_n) if log_power else 0)
+    return np.exp(np.log(rate.mean_risk).mean() + shape - shape.mean())
+
+
+def _theory_label(rate: Rate) -> str:
+    if not rate.log_power:
+        return f"theory: ${rate.theory:.3f}$"
+    return rf"theory: $n^{{{rate.theory:.3f}}} (\log n)^{{{rate.log_power:.3g}}}$"
 
 
 def _guides(ax: Axes, rates: list[Rate]) -> None:
@@ -122,7 +128,8 @@ def _guides(ax: Axes, rates: list[Rate]) -> None:
             ("lower bound", rate.floor, rate.floor, "-."),
         ]
         if rate.theory is not None and rate.floor is None:
-            guides.append((f"theory: ${rate.theory:.3f}$", None, _line(rate, rate.theory), "--"))
+            line = _line(rate, rate.theory, rate.log_power)
+            guides.append((_theory_label(rate), None, line, "--"))
         if rate.ambient_theory is not None and rate.reference is not None:
             line = _line(rate, rate.ambient_theory)
             label = f"theory for $d$: ${rate.ambient_theory:.3f}$"
@@ -157,30 +164,34 @@ def plot_terms(
     return ax
 
 
-def plot_atlas(result: "Result", ax: Axes | None = None) -> Axes:
+def plot_atlas(result: Run, ax: Axes | None = None) -> Axes:
     """Measured against predicted slopes, with 95% intervals. The band is the margin."""
-    ax, rates = axes_or_new(ax), result.summary().rates
+    ax, rates = axes_or_new(ax), Summary.of_run(result).rates
     owners = {
         name: result.locate(name)[1] for name, rate in rates.items() if rate.theory is not None
     }
-    theories = [rates[name].theory or 0 for name in owners]
+    theories = [rates[name].predicted_slope or 0 for name in owners]
     span = np.array([min(theories) - 0.06, max(theories) + 0.06])
     ax.fill_between(span, span - MARGIN, span + MARGIN, color="0.9", linewidth=0)
     ax.plot(span, span, "--", color="0.2", linewidth=0.9, label=rf"theory $\pm {MARGIN}$")
     for index, estimator in enumerate(dict.fromkeys(owners.values())):
         own = [rates[name] for name in owners if owners[name] == estimator]
-        x = np.array([rate.theory for rate in own]) + 0.005 * (index - 0.5)
+        x = np.array([rate.predicted_slope for rate in own]) + 0.005 * (index - 0.5)
         errors = [(rate.interval[1] - rate.interval[0]) / 2 for rate in own]
         label = literal(estimator) + (", some failed" if any(rate.failed for rate in own) else "")
         ax.errorbar(
             x, [rate.slope for rate in own], errors, linestyle="none", label=label, **style(index)
         )
     for rate in (rates[name] for name in owners if rates[name].ambient_theory is not None):
-        place = rate.theory or 0, rate.slope
+        place = rate.predicted_slope or 0, rate.slope
         ax.annotate(
             "$d_g < d$", place, (7, 0), textcoords="offset points", va="center", fontsize="x-small"
         )
-    references = {(rate.theory, rate.reference_slope) for rate in rates.values() if rate.reference}
+    references = {
+        (rates[name].predicted_slope, rates[name].reference_slope)
+        for name in owners
+        if rates[name].reference
+    }
     if references:
         ax.plot(
             *zip(*references, strict=True),
@@ -189,7 +200,7 @@ def plot_atlas(result: "Result", ax: Axes | None = None) -> Axes:
             markersize=9,
             label="best linear predictor",
         )
-    ax.set(xlabel=r"predicted slope $-2\beta/(2\beta+d)$", ylabel="measured slope")
+    ax.set(xlabel="predicted slope", ylabel="measured slope")
     legend_below(ax, 2)
     return ax
 
@@ -213,9 +224,9 @@ def rates_figure(rates: Mapping[str, Rate], ylabel: str = "risk") -> Figure:
     return figure
 
 
-def inline_image(rates: Mapping[str, Rate]) -> str:
+def inline_image(rates: Mapping[str, Rate], ylabel: str = "risk") -> str:
     """The figure as an HTML element."""
-    figure = rates_figure(rates)
+    figure = rates_figure(rates, ylabel)
     encoded = base64.b64encode(render(figure, "png")).decode()
     width = round(130 * figure.get_figwidth())
     return f'<img alt="Risk against n" width="{width}" src="data:image/png;base64,{encoded}">'

@@ -1,6 +1,7 @@
 """Rates as tables: for the terminal, JSON, Markdown, LaTeX and HTML. Users' labels stay text."""
 
 import dataclasses
+import functools
 import html
 import json
 import math
@@ -12,6 +13,7 @@ import pandas as pd
 
 from dare.core.checks import InputError
 from dare.rates.rate import Rate
+from dare.rates.run import Run
 
 FORMULA_SIGNS = tuple("=+-@\t\r")
 LATEX = {
@@ -45,10 +47,20 @@ class Summary:
 
     rates: dict[str, Rate]
     unfitted: dict[str, str] = dataclasses.field(default_factory=dict)
+    column: str = "risk"
 
     @staticmethod
-    def of(fits: Mapping[str, Callable[[], Rate]]) -> "Summary":
-        summary = Summary({})
+    def of_run(run: Run, *, column: str = "risk", **options: Any) -> "Summary":
+        """The rates of a run's curves. The options are those of `Run.rate`."""
+        run.check_options(column, **options)
+        fits = {
+            name: functools.partial(run.rate, name, column=column, **options) for name in run.curves
+        }
+        return Summary.of(fits, column)
+
+    @staticmethod
+    def of(fits: Mapping[str, Callable[[], Rate]], column: str = "risk") -> "Summary":
+        summary = Summary({}, column=column)
         for name, fit in fits.items():
             try:
                 summary.rates[name] = fit()
@@ -62,14 +74,17 @@ class Summary:
         def number(value: float | None) -> str:
             return "" if value is None or math.isnan(value) else f"{value:.3f}"
 
+        slope = "slope" if self.column == "risk" else f"slope of {self.column}"
         rows = [
             {
                 "curve": name,
-                "slope": number(rate.slope),
+                slope: number(rate.slope),
                 "95% interval": "[{:.3f}, {:.3f}]".format(*rate.interval)
                 if number(rate.interval[0])
                 else "",
                 "theory": number(rate.theory),
+                "log power": number(rate.log_power or None),
+                "over these n": number(rate.predicted_slope if rate.log_power else None),
                 "ambient": number(rate.ambient_theory),
                 "reference": number(rate.reference_slope),
                 "verdict": rate.verdict,
@@ -126,6 +141,9 @@ class Summary:
             "flawed",
             "missing",
             "cause",
+            "log_power",
+            "predicted_slope",
+            "told",
             "notes",
         )
         records = [
@@ -148,7 +166,7 @@ class Summary:
         """A `tabular` that needs no package."""
 
         def line(row: list[str]) -> str:
-            signed = [row[0], *(cell.replace("-", "−") for cell in row[1:])]
+            signed = [row[0], *(re.sub(r"-(?=\d)", "−", cell) for cell in row[1:])]
             return " & ".join(cell.translate(str.maketrans(LATEX)) for cell in signed) + r" \\"
 
         header, *rows = self.cells()

@@ -1,110 +1,52 @@
-"""`sweep`: the one entry point that regression and adaptation share."""
+"""Runs the fits that an experiment still lacks, and records each as it ends."""
 
 import contextlib
-import os
 import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from dare.catalogue import problem_class
-from dare.core import checks
-from dare.core.checks import Stopped
-from dare.rates.benchmarks import benchmarks
+from dare.rates.run import Run
 from dare.runtime import devices
 from dare.sweeps import resume, store
 from dare.sweeps.cluster import run_on_cluster
 from dare.sweeps.execute import Done, run_locally
-from dare.sweeps.plan import METHODS, REPLICATES, SIZES, Cell, Experiment
-from dare.sweeps.progress import in_notebook, progress_bar
-from dare.sweeps.result import Result
+from dare.sweeps.plan import Cell, Experiment
+from dare.sweeps.progress import progress_bar
 from dare.sweeps.rows import current, publish, table_of
 from dare.sweeps.settings import machine, settings_of
 from dare.sweeps.store import Machine, Row
 
 
-class Interrupted(KeyboardInterrupt):
-    """An interrupt during a sweep. `result` holds the fits that had finished."""
+class Ended(NamedTuple):
+    """How a run ended.
 
-    def __init__(self, result: Result) -> None:
-        super().__init__(f"stopped after {len(result.table)} fits")
-        self.result = result
-
-
-def sweep(
-    problem: Any,
-    estimator: Any,
-    sizes: Iterable[int] = SIZES,
-    replicates: int = REPLICATES,
-    seed: int = 0,
-    *,
-    out: str | os.PathLike[str] | None = None,
-    client: Any = None,
-    shard: tuple[int, int] = (1, 1),
-    progress: bool | None = None,
-    retry_failed: bool = False,
-) -> Result:
-    """Fits every estimator to every problem, at every size, in every replicate.
-
-    Estimators see the same data. A row depends only on the seed and on what it is, so more
-    sizes or replicates change no other row. An interrupt raises `Interrupted`, except in a
-    notebook, where the finished fits are returned. A fault of the machine raises `Stopped`.
-
-    Args:
-        problem: A problem, such as `Holder()`, or a list of them.
-        estimator: An estimator, such as `MLP()` or any object with scikit-learn's `fit` and
-            `predict`, or a list of them.
-        sizes: The sample sizes n.
-        replicates: Independent draws of the target, the samples and the test points.
-        seed: The source of all randomness.
-        out: A folder that stores each fit as it ends. Fits that it holds are not run again.
-        client: A Dask client, or a scheduler's address, to run the fits on.
-        shard: (i, k) runs only the i-th of k parts, for job arrays that share `out`.
-        progress: Whether to show a bar. By default, in terminals and notebooks.
-        retry_failed: Runs the fits in `out` again whose status is not `ok`.
+    Attributes:
+        experiment: The experiment, under the names that its folder knows.
+        added: How many fits were computed this time.
+        beyond: How many more fits the folder holds, which the experiment did not ask for.
+        fault: The fault of the machine that stopped the run, if one did.
     """
-    experiment = Experiment.of(problem, estimator, sizes, replicates, seed)
-    checks.flag("retry_failed", retry_failed)
-    return run(
-        experiment,
-        out=out,
-        client=client,
-        shard=shard,
-        progress=progress,
-        retry_failed=retry_failed,
-    )
 
-
-def adapt(
-    scenario: Any = "translation", methods: Any = METHODS, *arguments: Any, **options: Any
-) -> Result:
-    """`sweep` for domain adaptation. Scenarios and methods may be given by name.
-
-    The table's `risk` is R_T, and the terms of the bounds stand beside it.
-    """
-    scenarios = [
-        problem_class(each, "adaptation")() if isinstance(each, str) else each
-        for each in (scenario if isinstance(scenario, list | tuple) else [scenario])
-    ]
-    return sweep(scenarios, methods, *arguments, **options)
+    run: Run
+    experiment: Experiment
+    added: int
+    beyond: int
+    interrupted: bool
+    fault: str | None
 
 
 def run(
     experiment: Experiment,
+    folder: Path | None = None,
     *,
-    out: str | os.PathLike[str] | None = None,
     client: Any = None,
     shard: tuple[int, int] = (1, 1),
     progress: bool | None = None,
     retry_failed: bool = False,
-    will_report: bool = False,
-) -> Result:
-    """`sweep` for an experiment that is already resolved.
-
-    A report in `out` is brought up to date, unless the run ends well and the caller `will_report`.
-    """
+) -> Ended:
+    """Runs the experiment, or goes on with it in `folder`. The options are those of `sweep`."""
     experiment.cells(shard)  # Refuses a bad shard before the folder is made.
-    folder = None if out is None else Path(out).expanduser()
     with contextlib.ExitStack() as stack:
         if folder is None:
             stored = resume.look_into(None, experiment)
@@ -125,17 +67,9 @@ def run(
     wanted, held = set(experiment.cells()), current(rows)
     settings = settings_of(experiment)
     table = table_of([row for cell, row in held.items() if cell in wanted], settings)
-    result = Result(table, settings, machines, folder, experiment, len(held) - len(table))
-    reported = will_report and not (interrupted or fault)
-    if folder and recorder.rows and not reported and (folder / "slopes.md").exists():
-        from dare.sweeps.outputs import write_report
-
-        write_report(result, folder)
-    if fault:
-        raise Stopped(f"stopped after {len(table)} fits, because {fault}", result)
-    if interrupted and not in_notebook():
-        raise Interrupted(result)
-    return result
+    beyond = len(held) - len(table)
+    finished = Run(table, settings, machines)
+    return Ended(finished, experiment, len(recorder.rows), beyond, interrupted, fault)
 
 
 def _compute(
@@ -193,7 +127,7 @@ class _Recorder(contextlib.ExitStack):
             self.rows += rows
 
     def _completed(self, row: Row) -> Row:
-        row = row | benchmarks(self.problems[row["problem"]], row["n"])
+        row = row | self.problems[row["problem"]].benchmarks(row["n"])
         if replaced := self.earlier.get(Cell.of(row)):
             row["retries"] = int(replaced.get("retries", 0)) + 1
         return row

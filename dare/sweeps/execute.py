@@ -12,19 +12,22 @@ import numpy as np
 from jaxtyping import PRNGKeyArray
 
 from dare.core.data import Keys
-from dare.core.statuses import FLAWED
-from dare.estimators.base import Fit, JaxEstimator
+from dare.core.fit import Fit
+from dare.core.statuses import status_of
+from dare.estimators.compiled import JaxEstimator
+from dare.fitting.batches import Job, Outcome, run_batch
 from dare.problems.base import Draw
-from dare.problems.regression import RegressionDraw
-from dare.runtime import devices
-from dare.runtime.usercode.workers import Workers, helpers_for
-from dare.sweeps.batches import Job, Outcome, run_batch
+from dare.problems.scoring import RegressionDraw
+from dare.runtime import devices, executor
 from dare.sweeps.plan import Cell, Task
 from dare.sweeps.store import Row
 
 DEVICE_FAULT = re.compile(r"RESOURCE_EXHAUSTED|CUDA[_ ]ERROR|CU[A-Z]+_STATUS|out of memory", re.I)
 PROGRAM_FAULT = re.compile(r"callback|INVALID_ARGUMENT|UNIMPLEMENTED", re.I)
 ROUNDED = "rounded", "float32 is too coarse at the level of y; subtract it, or enable JAX's x64"
+NOT_FINITE = "diverged", "the predictions are not finite"
+RESERVED = *Cell._fields, "risk", "status", "reason", "reference", "floor", "data", "retries"
+"""The columns that a sweep fills. An estimator's own columns must not overwrite them."""
 
 
 class Done(NamedTuple):
@@ -89,19 +92,23 @@ def _fit_keys(task: Task) -> dict[int, PRNGKeyArray]:
     return {r: Keys(task.seed, r)("fit") for r in {cell.replicate for cell in task.cells}}
 
 
+def _settings_by_cell(task: Task) -> dict[Cell, dict[str, Any]]:
+    return dict(zip(task.cells, task.for_each_fit(task.estimator.columns), strict=True))
+
+
 def _fit_in_turn(task: Task, draws: dict[Cell, Draw]) -> Iterator[Row]:
-    keys, estimator = _fit_keys(task), task.estimator
-    for name, problem in task.problems.items():
+    keys, estimator, columns = _fit_keys(task), task.estimator, _settings_by_cell(task)
+    for name in task.problems:
         cells = [cell for cell in task.cells if cell.problem == name]
         datas = [draws[cell].observe(cell.n, estimator) for cell in cells]
         fits = estimator.estimate_each(
-            [keys[cell.replicate] for cell in cells], datas, problem.hints
+            [keys[cell.replicate] for cell in cells], datas, task.hints(name)
         )
         for cell in cells:
             with estimator.isolated(keys[cell.replicate]) as warned:
                 fit = next(fits)
                 scores = draws[cell].score(fit.model)
-            yield row_of(cell, scores, fit.with_warnings(warned))
+            yield row_of(cell, scores, fit.with_warnings(warned), columns[cell])
 
 
 def _fit_together(task: Task, draws: dict[Cell, RegressionDraw]) -> Iterator[Row]:
@@ -111,65 +118,67 @@ def _fit_together(task: Task, draws: dict[Cell, RegressionDraw]) -> Iterator[Row
         Job(
             keys[cell.replicate],
             draws[cell].observe(cell.n, task.estimator),
-            task.problems[cell.problem].hints,
-            draws[cell].test.x,
+            task.hints(cell.problem),
+            draws[cell].points,
         )
         for cell in task.cells
     ]
+    columns = _settings_by_cell(task)
     outcomes = run_batch(cast(JaxEstimator, task.estimator), jobs + jobs[-1:] * task.repeats)
     for cell, outcome in zip(task.cells, outcomes, strict=False):
-        yield row_of(cell, draws[cell].score_predictions(outcome.predictions), outcome)
+        scores = draws[cell].score_predictions(outcome.predictions)
+        yield row_of(cell, scores, outcome, columns[cell])
 
 
-def row_of(cell: Cell, scores: dict[str, float], fit: Fit | Outcome) -> Row:
-    """A fit's row. Its status is its first failure, or else its first flaw."""
-    faults = [fault for fault, raised in fit.faults.items() if raised]
-    if not math.isfinite(scores["risk"]):
-        faults.append(("diverged", "the predictions are not finite"))
-    # Rounding to steps of s adds s²/12 to the risk. Here that is over a thousandth of it.
+def row_of(
+    cell: Cell, scores: dict[str, float], fit: Fit | Outcome, settings: dict[str, Any]
+) -> Row:
+    """A fit's row: its scores, its status, its estimator's settings at n, and its diagnostics."""
     scores = dict(scores)
-    if scores.pop("rounding_step", 0.0) ** 2 > 0.012 * scores["risk"] > 0:
-        faults.append(ROUNDED)
-    status, reason = min(faults, key=lambda fault: fault[0] in FLAWED, default=("ok", None))
-    diagnostics = {name: np.asarray(value).item() for name, value in fit.diagnostics.items()}
-    outcome = {"risk": scores["risk"], "status": status, "reason": reason}
-    return {**cell._asdict(), **outcome, **scores, **diagnostics}
+    risk, step = scores["risk"], scores.pop("rounding_step", 0.0)
+    # Rounding to steps of s adds s²/12 to the risk. That must stay under a thousandth of it.
+    faults = fit.faults | {
+        NOT_FINITE: not math.isfinite(risk),
+        ROUNDED: step**2 / 12 > risk / 1000 > 0,
+    }
+    status, reason = status_of(faults)
+    row = {**cell._asdict(), "risk": risk, "status": status, "reason": reason, **scores}
+    for name, value in (settings | fit.diagnostics).items():
+        column = f"estimator_{name}" if name in RESERVED or name in scores else name
+        row[column] = np.asarray(value).item()
+    return row
 
 
 def run_locally(
     tasks: Sequence[Task], keep: Callable[[Done], None] = lambda _: None
 ) -> Generator[Done, None, None]:
-    """Each task's rows as it ends, using as many cores as memory allows.
-
-    `keep` is called first, on the task's own thread. So it also gets the rows that end while an
-    interrupt or an error is waiting for the running fits.
-    """
+    """Each task's rows as it ends. `keep` gets them first, even after an interrupt."""
     stop = threading.Event()
-
-    def on_threads(work: Callable[[Any], Done | None], items: Any, threads: int) -> Iterator[Done]:
-        def kept(item: Any) -> Done:
-            done = work(item) or Done([])
-            keep(done)
-            return done
-
-        return devices.as_completed(kept, items, threads, stop)
-
     if shared := [task for task in tasks if not task.estimator.runs_alone]:
-        need, batched = max(task.memory for task in shared), any(task.batched for task in shared)
-        threads = devices.threads(need, batched=batched)
-        yield from on_threads(lambda task: run_task(task, stop), shared, threads)
-    if alone := [task for task in tasks if task.estimator.runs_alone]:
-        helpers = helpers_for(max(task.memory for task in alone), len(alone))
-        code = list({id(p): p for t in alone for p in (t.estimator, *t.problems.values())}.values())
-        with Workers(
-            _Numbered(alone, stop),
-            code,
-            helpers,
-            kind=lambda index: alone[index].cells[0].curve,
-            same=lambda first, second: repr(first) == repr(second),
+        yield from executor.run(
+            lambda task: run_task(task, stop),
+            shared,
+            bytes_each=max(task.memory for task in shared),
+            batched=any(task.batched for task in shared),
+            keep=keep,
             stop=stop,
-        ) as workers:
-            yield from on_threads(workers, range(len(alone)), helpers + 1)
+        )
+    if alone := [task for task in tasks if task.estimator.runs_alone]:
+        parts = (part for task in alone for part in (task.estimator, *task.problems.values()))
+        users_python = executor.UsersPython(
+            code=list({id(part): part for part in parts}.values()),
+            kind=lambda index: alone[index].cells[0].curve,
+            # As text, a NaN equals itself.
+            same=lambda first, second: repr(first) == repr(second),
+        )
+        yield from executor.run(
+            _Numbered(alone, stop),
+            range(len(alone)),
+            bytes_each=max(task.memory for task in alone),
+            users_python=users_python,
+            keep=keep,
+            stop=stop,
+        )
 
 
 @dataclasses.dataclass

@@ -1,4 +1,4 @@
-"""Describes a problem or an estimator in JSON, for reports and to name what has changed.
+"""Describes a problem or an estimator in JSON, to report it, rebuild it and name what has changed.
 
 Users' functions and objects appear by name alone. `recheck` decides whether those have changed.
 """
@@ -12,9 +12,18 @@ from typing import Any
 
 import numpy as np
 
+from dare.catalogue import ESTIMATORS, METHODS, PROBLEMS, SCENARIOS
+from dare.core.checks import InputError
+from dare.runtime.usercode.survey import is_plain, settings_of
+
 DEEPEST = 8
 LONGEST = 64
 """Settings are small. What is deeper or longer than these is data, which only a hash covers."""
+BUILT_IN = {
+    f"dare.{cls.__name__}": cls
+    for classes in (PROBLEMS, SCENARIOS, ESTIMATORS, METHODS)
+    for cls in classes.values()
+}
 
 
 def describe(value: Any, depth: int = 0) -> Any:
@@ -42,15 +51,50 @@ def describe(value: Any, depth: int = 0) -> Any:
 def _settings(value: Any) -> dict[str, Any]:
     # Some estimators' `get_params` fails. They are then known by their class.
     with contextlib.suppress(Exception):
+        if hasattr(value, "built_in"):
+            return settings_of(value)
         if hasattr(value, "get_params"):
             return dict(value.get_params(deep=False))
-        if hasattr(value, "built_in"):
-            return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     return {}
 
 
 def _name(value: Any) -> str:
-    return f"{getattr(value, '__module__', '')}.{getattr(value, '__qualname__', '')}"
+    path = f"{getattr(value, '__module__', '')}.{getattr(value, '__qualname__', '')}"
+    return _without_dares_modules(path)
+
+
+def _without_dares_modules(path: str) -> str:
+    """dare's classes are known by their names alone, so that their files can move."""
+    return f"dare.{path.rpartition('.')[2]}" if path.startswith("dare.") else path
+
+
+def up_to_date(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """An earlier release's description as it would be written today.
+
+    That release gave a class's module too, and the settings that it lacked had their defaults.
+    """
+    name = _without_dares_modules(stored["class"])
+    fields = dataclasses.fields(BUILT_IN[name]) if name in BUILT_IN else ()
+    defaults = {f.name: f.default for f in fields if f.compare and is_plain(f.default)}
+    return describe(defaults) | dict(stored) | {"class": name}
+
+
+def rebuild(description: Mapping[str, Any]) -> Any:
+    """A built-in problem or estimator from its stored description."""
+    settings = up_to_date(description)
+    name = settings.pop("class")
+    if name not in BUILT_IN or _holds_an_object(settings):
+        raise InputError(
+            "a run does not store your own functions or objects; call dare.sweep again with the "
+            "same arguments, which only checks the stored fits, and use its result"
+        )
+    return BUILT_IN[name](**settings)
+
+
+def _holds_an_object(value: Any) -> bool:
+    if isinstance(value, dict):
+        return bool({"class", "function"} & value.keys()) or _holds_an_object(list(value.values()))
+    return isinstance(value, list) and any(map(_holds_an_object, value))
 
 
 def differences(old: Any, new: Any, path: str = "") -> Iterator[str]:
@@ -58,7 +102,7 @@ def differences(old: Any, new: Any, path: str = "") -> Iterator[str]:
     if isinstance(old, dict) and isinstance(new, dict):
         for key in new:
             # A user's code may move or be renamed, and still compute the same.
-            renamed = key in ("class", "function") and not str(old.get(key)).startswith("dare.")
+            renamed = key in ("class", "function") and str(old.get(key)) not in BUILT_IN
             if key in old and not renamed:
                 yield from differences(old[key], new[key], f"{path}.{key}".lstrip("."))
     elif isinstance(old, list) and isinstance(new, list) and len(old) == len(new):

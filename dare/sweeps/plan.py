@@ -4,23 +4,24 @@ import collections
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from dare.adaptation.foreign import Skada
-from dare.catalogue import estimator_class
+from dare.catalogue import adopt
 from dare.core import checks
 from dare.core.checks import InputError
 from dare.core.data import Keys
 from dare.core.hints import Hints
-from dare.estimators.base import Estimator, JaxEstimator, Shape
-from dare.estimators.foreign import as_estimator
+from dare.estimators.base import Estimator
+from dare.estimators.compiled import JaxEstimator
 from dare.problems.base import Problem
 from dare.runtime import devices
 from dare.runtime.usercode.compilation import forget_stale_traces
 from dare.runtime.usercode.survey import survey
+from dare.sweeps.naming import estimator_names, problem_names
+from dare.theory import Theory, by_column
 
 SIZES = tuple(2**k for k in range(8, 15))
 REPLICATES = 16
@@ -28,6 +29,8 @@ ESTIMATORS = "mlp", "sieve"
 METHODS = "discrepancy", "oracle", "source-only"
 MAX_MEMORY = 2**34
 """The most bytes that one fit may need."""
+TASKS_PER_WORKER = 8
+"""With this many tasks each, workers end at about the same time."""
 LARGEST_BATCH = 256
 """This many networks fill a large GPU. More would only make short fits wait for long ones."""
 
@@ -50,7 +53,7 @@ class Cell(NamedTuple):
 
 
 class Task(NamedTuple):
-    """Fits of one estimator that run together.
+    """Fits of one estimator that run together. Its settings no longer depend on n.
 
     A batch runs its last fit `repeats` more times, to share the compilation of a larger batch.
     """
@@ -64,7 +67,7 @@ class Task(NamedTuple):
     @property
     def costs(self) -> list[float]:
         """A rough guess of each fit's seconds."""
-        return self._for_each_fit(self.estimator.cost)
+        return self.for_each_fit(self.estimator.cost)
 
     @property
     def cost(self) -> float:
@@ -77,19 +80,35 @@ class Task(NamedTuple):
 
     @property
     def memory(self) -> float:
-        largest = max(self._for_each_fit(self.estimator.memory))
+        largest = max(self.for_each_fit(self.estimator.memory))
         return largest * (len(self.cells) if self.batched else 1)
 
     def only(self, cell: Cell) -> "Task":
         """The task of one of its fits."""
         return Task({cell.problem: self.problems[cell.problem]}, self.estimator, self.seed, [cell])
 
-    def _for_each_fit(self, guess: Callable[[int, int, Hints], float]) -> list[float]:
+    def hints(self, problem: str) -> Hints:
+        """What the estimator is told about one of the problems."""
+        return hints_for(self.estimator, self.problems[problem])
+
+    def for_each_fit(self, function: Callable[[int, int, Hints], Any]) -> list[Any]:
+        """`function(n, dim, hints)` for each cell."""
+
         @functools.cache
-        def at(name: str, n: int) -> float:
-            return guess(n, self.problems[name].inputs, self.problems[name].hints)
+        def at(name: str, n: int) -> Any:
+            return function(n, self.problems[name].inputs, self.hints(name))
 
         return [at(cell.problem, cell.n) for cell in self.cells]
+
+
+def hints_for(estimator: Estimator, problem: Problem) -> Hints:
+    """What an estimator is told about a problem."""
+    return estimator.told(problem.hints, problem.inputs)
+
+
+def theories_for(estimator: Estimator, problem: Problem) -> dict[str, Theory | None]:
+    """A curve's theory for each column: the estimator's own, or else the problem's."""
+    return problem.theories() | by_column(estimator.theory)
 
 
 def is_batched(estimator: Estimator) -> bool:
@@ -115,7 +134,10 @@ class Experiment:
         problems, estimators = _listed("problem", problem), _listed("estimator", estimator)
         for each in problems:
             if not isinstance(each, Problem):
-                raise InputError(f"{each!r} is not a problem; wrap a function in dare.Regression")
+                raise InputError(
+                    f"problem is {checks.brief(each)}; wrap a function in dare.Regression, or arrays "
+                    "in dare.Dataset"
+                )
         if not isinstance(sizes, Iterable):
             raise InputError(f"sizes is {sizes!r}; give a list of sample sizes")
         sizes = _listed("size", list(itertools.islice(sizes, checks.MAX_FITS + 1)))
@@ -126,35 +148,39 @@ class Experiment:
         check_grid(len(problems) * len(estimators) * len(set(sizes)) * replicates)
         estimators = [adopt(each, problems[0].setting) for each in estimators]
         experiment = Experiment(
-            _problem_names(problems),
-            _estimator_names(estimators),
+            problem_names(problems),
+            estimator_names(estimators),
             tuple(sorted(set(map(int, sizes)))),
             int(replicates),
             int(seed),
         )
-        experiment._check_pairs()
         for each in estimators:
             each.refresh(experiment.sizes[0], problems[0].inputs)
+        experiment._check_parts()
         return experiment
 
-    def _check_pairs(self) -> None:
+    def _check_parts(self) -> None:
         for problem in self.problems.values():
             if not problem.built_in:
                 forget_stale_traces(survey(problem))
-            problem.check(Keys(self.seed, 0))
-            for name, estimator in self.estimators.items():
-                if estimator.setting != problem.setting:
-                    raise InputError(
-                        f"{name} is for {estimator.setting}, but {problem.kind} is a problem of "
-                        f"{problem.setting}"
-                    )
-                for n in {self.sizes[0], self.sizes[-1]}:
-                    estimator.check(n, problem.inputs, problem.hints)
-                    if (need := estimator.memory(n, problem.inputs, problem.hints)) > MAX_MEMORY:
-                        raise InputError(
-                            f"one fit of {name} at n = {n:,} needs about {need / 2**30:.0f} GB, past "
-                            f"the limit of {MAX_MEMORY // 2**30} GB; lower n, dim or the width"
-                        )
+            problem.check(Keys(self.seed, 0), self.sizes)
+        columns = [column for problem in self.problems.values() for column in problem.columns]
+        for name, estimator in self.estimators.items():
+            for column in by_column(estimator.theory):
+                checks.one_of(f"column in the theory of {name}", column, dict.fromkeys(columns))
+            # Fixed settings can only go wrong at the ends. A function of n can anywhere.
+            ends = sorted({self.sizes[0], self.sizes[-1]})
+            for n in self.sizes if estimator.functions_of_n() else ends:
+                for problem in self.problems.values():
+                    _check_fit(name, self.estimator_at(name, n), problem, n)
+
+    @functools.cached_property
+    def estimator_at(self) -> Callable[[str, int], Estimator]:
+        """`estimator_at(name, n)` is an estimator with its settings for n. Each is made once."""
+        return functools.cache(lambda name, n: self.estimators[name].at(n))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
 
     def cells(self, shard: tuple[int, int] = (1, 1)) -> list[Cell]:
         """The rows of shard i of k, in the table's order. A shard holds whole replicates."""
@@ -171,21 +197,22 @@ class Experiment:
         ]
 
     def tasks(self, cells: Collection[Cell], workers: int) -> list[Task]:
-        """Groups `cells`. The sizes of a replicate share one draw, if that leaves no worker idle."""
-        plenty = len({cell._replace(n=0) for cell in cells}) >= 8 * workers
+        """Groups `cells` into tasks, in the order in which they should begin."""
+        # The sizes of a replicate share one draw, if that leaves no worker idle.
+        plenty = len({cell._replace(n=0) for cell in cells}) >= TASKS_PER_WORKER * workers
         groups, to_batch = collections.defaultdict(list), collections.defaultdict(list)
-        alone = {name for name, estimator in self.estimators.items() if estimator.runs_alone}
+        runs_alone = functools.cache(lambda name, n: self.estimator_at(name, n).runs_alone)
         # Helpers prove themselves on the first task of a curve, so that is its cheapest fit.
         openers: dict[tuple[str, str], Cell] = {}
         for cell in sorted(cells, key=lambda cell: (cell.n, cell.replicate)):
-            problem, estimator = self.problems[cell.problem], self.estimators[cell.estimator]
+            estimator = self.estimator_at(cell.estimator, cell.n)
             if is_batched(estimator):
-                to_batch[cell.estimator].append(cell)
-            elif cell.estimator in alone and cell.curve not in openers:
+                to_batch[cell.estimator, id(estimator)].append(cell)
+            elif runs_alone(cell.estimator, cell.n) and cell.curve not in openers:
                 openers[cell.curve] = cell
             else:
-                together = problem.nested and (plenty or estimator.shares_sizes)
-                groups[cell._replace(n=0) if together else cell].append(cell)
+                together = self.problems[cell.problem].nested and (plenty or estimator.shares_sizes)
+                groups[cell._replace(n=0) if together else cell, id(estimator)].append(cell)
         tasks = [self.task(group) for group in groups.values()]
         tasks.sort(key=lambda task: (task.cells[0].replicate, -task.cost))
         batches = [task for group in to_batch.values() for task in self._batches(group)]
@@ -198,9 +225,10 @@ class Experiment:
         return first + compiled[:1] + others[:early] + compiled[1:] + others[early:]
 
     def task(self, cells: list[Cell], repeats: int = 0) -> Task:
-        """The task of some cells of one estimator."""
+        """The task of some cells whose estimator has the same settings."""
         problems = {cell.problem: self.problems[cell.problem] for cell in cells}
-        return Task(problems, self.estimators[cells[0].estimator], self.seed, cells, repeats)
+        estimator = self.estimator_at(cells[0].estimator, cells[0].n)
+        return Task(problems, estimator, self.seed, cells, repeats)
 
     def _batches(self, cells: list[Cell]) -> list[Task]:
         """Deals one estimator's cells into batches of one shape, and of like cost.
@@ -208,16 +236,11 @@ class Experiment:
         A batch lasts as long as its longest fit. The first of every shape comes first, so that
         all the compilations start at once.
         """
-        estimator = cast(JaxEstimator, self.estimators[cells[0].estimator])
-
-        @functools.cache
-        def about(name: str, n: int) -> tuple[Shape, float]:
-            setting = n, self.problems[name].inputs, self.problems[name].hints
-            return estimator.shape(*setting), estimator.cost(*setting)
-
+        whole = self.task(cells)
+        shapes = whole.for_each_fit(cast(JaxEstimator, whole.estimator).shape)
         by_shape = collections.defaultdict(list)
-        for cell in sorted(cells, key=lambda cell: -about(cell.problem, cell.n)[1]):
-            by_shape[about(cell.problem, cell.n)[0]].append(cell)
+        for index in np.argsort(np.negative(whole.costs), kind="stable"):
+            by_shape[shapes[index]].append(cells[index])
         batches = []
         for group in by_shape.values():
             need = self.task(group).memory / len(group)
@@ -229,10 +252,26 @@ class Experiment:
 
     def memory(self) -> float:
         """A rough guess of the bytes that the largest fit needs."""
+        n = self.sizes[-1]
         return max(
-            estimator.memory(self.sizes[-1], problem.inputs, problem.hints)
-            for problem in self.problems.values()
-            for estimator in self.estimators.values()
+            self.task([Cell(problem, estimator, n, 0)]).memory
+            for problem in self.problems
+            for estimator in self.estimators
+        )
+
+
+def _check_fit(name: str, estimator: Estimator, problem: Problem, n: int) -> None:
+    if estimator.setting != problem.setting:
+        raise InputError(
+            f"{name} is for {estimator.setting}, but {problem.kind} is a problem of "
+            f"{problem.setting}"
+        )
+    hints = hints_for(estimator, problem)
+    estimator.check(n, problem.inputs, hints)
+    if (need := estimator.memory(n, problem.inputs, hints)) > MAX_MEMORY:
+        raise InputError(
+            f"one fit of {name} at n = {n:,} needs about {need / 2**30:.0f} GB, past the limit of "
+            f"{MAX_MEMORY // 2**30} GB; lower n, dim or the width"
         )
 
 
@@ -245,59 +284,8 @@ def check_grid(fits: int) -> None:
         )
 
 
-def adopt(value: Any, setting: str) -> Estimator:
-    """A built-in estimator from its name, and a user's object in its wrapper."""
-    if isinstance(value, str):
-        return estimator_class(value, setting)()
-    if setting == "adaptation" and not isinstance(value, Estimator):
-        return Skada(value)
-    return as_estimator(value)
-
-
 def _listed(what: str, value: Any) -> list[Any]:
     values = list(value) if isinstance(value, list | tuple) else [value]
     if not values:
         raise InputError(f"give at least one {what}")
     return values
-
-
-def _label(part: Any, always: Collection[str] = ()) -> str:
-    """The kind, with the settings that differ from their defaults."""
-    settings = []
-    for field in sorted(dataclasses.fields(part), key=lambda field: field.name not in always):
-        value = getattr(part, field.name)
-        value = value.item() if isinstance(value, np.generic) else value
-        if value is None or (field.name not in always and value == field.default):
-            continue
-        if isinstance(value, tuple) and all(isinstance(item, int | float) for item in value):
-            value = "/".join(f"{item:.12g}" for item in value)
-        if isinstance(value, float):
-            value = f"{value:.12g}"
-        if isinstance(value, int | str):
-            settings.append(f"{field.name}={value}")
-    return f"{part.kind}({', '.join(settings)})" if settings else part.kind
-
-
-def _numbered(names: Sequence[str], parts: Sequence[Any]) -> dict[str, Any]:
-    seen: collections.Counter[str] = collections.Counter()
-    named = {}
-    for name, part in zip(names, parts, strict=True):
-        seen[name] += 1
-        named[name if seen[name] == 1 else f"{name} #{seen[name]}"] = part
-    return named
-
-
-def _problem_names(problems: Sequence[Problem]) -> dict[str, Problem]:
-    return _numbered([_label(problem, ("beta", "dim")) for problem in problems], problems)
-
-
-def _estimator_names(estimators: Sequence[Estimator]) -> dict[str, Estimator]:
-    """An estimator's own name, else its kind, with its settings if another is of that kind."""
-    for name, count in collections.Counter(each.name for each in estimators if each.name).items():
-        if count > 1:
-            raise InputError(f"{count} estimators are named {name!r}; give each its own name")
-    kinds = collections.Counter(each.kind for each in estimators if not each.name)
-    names = [
-        each.name or (each.kind if kinds[each.kind] == 1 else _label(each)) for each in estimators
-    ]
-    return _numbered(names, estimators)

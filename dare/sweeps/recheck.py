@@ -3,9 +3,10 @@
 Hashes say how much to check, and results decide. So an edit that changes no result costs time
 and no rows, and one that no hash can see is still likely to show.
 
-    nothing seems changed                the curve's cheapest fit
-    dare or a file has changed           one replicate at every size
-    the code of the estimator has        every fit
+    What has changed                     What is computed again
+    nothing, it seems                    the curve's cheapest fit
+    dare or a file                       one replicate at every size
+    an estimator's or a metric's code    every fit
     a user's problem, changed or not     the data of every fit, by their digest
 """
 
@@ -16,9 +17,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from dare.core.checks import InputError, Stopped
-from dare.estimators.base import Estimator, JaxEstimator
+from dare.estimators.base import Estimator
+from dare.estimators.compiled import JaxEstimator
 from dare.runtime import devices
-from dare.runtime.usercode.survey import digest_of_files, survey
+from dare.runtime.usercode.survey import digest_of_files, is_plain, survey, without_theory
 from dare.sweeps.execute import draws_of, run_locally, run_task
 from dare.sweeps.plan import Cell, Experiment, Task, is_batched
 from dare.sweeps.progress import progress_bar
@@ -39,15 +41,24 @@ CHAOTIC = 0.25
 def hashes_of(experiment: Experiment) -> Hashes:
     """Built-in parts need no hash of their own, because `run.json` has all their settings."""
     problems, estimators = (
-        {name: survey(None if part.built_in else part) for name, part in parts.items()}
+        {
+            name: survey(None if part.built_in else without_theory(part))
+            for name, part in parts.items()
+        }
         for parts in (experiment.problems, experiment.estimators)
     )
     files = {
         name: (digest_of_files(found.files), digest_of_files(found.modules.values()))
         for name, found in estimators.items()
     }
+    metrics = {
+        name: {"metrics": survey(own).digest}
+        for name, problem in experiment.problems.items()
+        if not is_plain(own := getattr(problem, "metrics", None))
+    }
     return {
         (problem, estimator): {
+            **metrics.get(problem, {}),
             "dare": release(),
             "problem": problems[problem].digest,
             "estimator": estimators[estimator].digest,
@@ -86,29 +97,33 @@ def _same_arithmetic(machines: Sequence[Machine]) -> bool:
     return {each.get("arithmetic") for each in machines} == {machine()["arithmetic"]}
 
 
-def difference(stored: Row, now: Row, tolerance: float) -> str | None:
+def difference(stored: Row, now: Row, tolerance: float, metrics: Sequence[str]) -> str | None:
     """How two rows of one cell differ, if they do."""
     place = f"at n = {stored['n']}, replicate {stored['replicate']}"
     if stored["status"] != now["status"]:
         reason = f" ({now['reason']})" if now["reason"] else ""
         return f"{place}, the status was {stored['status']} and is now {now['status']}{reason}"
-    risks = stored["risk"], now["risk"]
-    if not any(map(math.isfinite, risks)) or math.isclose(*risks, rel_tol=tolerance, abs_tol=1e-20):
-        return None
-    return f"{place}, the risk was {risks[0]:.7g} and is now {risks[1]:.7g}"
+    # A risk averages over many points. A metric may not, and then rounding can move it without limit.
+    for column in ("risk",) if tolerance == CHAOTIC else ("risk", *metrics):
+        old, new = stored.get(column, math.nan), now.get(column, math.nan)
+        comparable = math.isfinite(old) or math.isfinite(new)
+        if comparable and not math.isclose(old, new, rel_tol=tolerance, abs_tol=1e-20):
+            return f"{place}, the {column} was {old:.7g} and is now {new:.7g}"
+    return None
 
 
 def lasting_difference(
-    stored: Row, now: Row, again: Callable[[], Row], tolerance: float
+    stored: Row, now: Row, again: Callable[[], Row], tolerance: float, metrics: Sequence[str]
 ) -> str | None:
     """`difference`, unless the estimator never repeats itself, so that no fit can show anything."""
-    found = difference(stored, now, tolerance)
-    return None if found and difference(now, again(), SAME_ARITHMETIC) else found
+    found = difference(stored, now, tolerance, metrics)
+    return None if found and difference(now, again(), SAME_ARITHMETIC, metrics) else found
 
 
 def difference_on_repeating(task: Task, stored: Row, tolerance: float) -> str | None:
     """`lasting_difference` for a task of one cell."""
-    return lasting_difference(stored, _row(task), lambda: _row(task), tolerance)
+    metrics = task.problems[task.cells[0].problem].metric_names
+    return lasting_difference(stored, _row(task), lambda: _row(task), tolerance, metrics)
 
 
 def _row(task: Task) -> Row:
@@ -140,7 +155,7 @@ def conflicts(
         parts = changed[curve] - ({"problem"} if problem.built_in or curve in confirmed else set())
         parts -= {"estimator", "files", "modules"} if estimator.built_in else set()
         tolerances[curve] = tolerance(estimator, machines, changed=bool(parts))
-        if parts & {"problem", "estimator", "modules"}:
+        if parts & {"problem", "metrics", "estimator", "modules"}:
             rest += cells[1:]
         elif parts:
             rest += {cell.n: cell for cell in reversed(cells) if cell.n != cells[0].n}.values()
@@ -152,10 +167,12 @@ def conflicts(
         first.append(cells[0])
 
     def judge(cell: Cell, row: Row) -> str | None:
+        stored, allowed = rows[cell], tolerances[cell.curve]
+        metrics = experiment.problems[cell.problem].metric_names
         if cell.curve not in unchanged:
-            return difference(rows[cell], row, tolerances[cell.curve])
+            return difference(stored, row, allowed, metrics)
         task = experiment.task([cell])
-        return lasting_difference(rows[cell], row, lambda: _row(task), tolerances[cell.curve])
+        return lasting_difference(stored, row, lambda: _row(task), allowed, metrics)
 
     found |= _refit(experiment, first, judge, progress=False, to_the_end=True)
     return found or _refit(experiment, sorted(rest), judge, progress=progress, to_the_end=False)

@@ -13,7 +13,7 @@ from dare.sweeps.rows import current, read_run
 from dare.sweeps.settings import merge
 from dare.sweeps.store import Machine, Row, Settings
 
-CHANGED_BY_RUNNING = "problem", "estimator", "files"
+CHANGED_BY_RUNNING = "problem", "metrics", "estimator", "files"
 """The parts that fits may change themselves, through a counter, a cache or a log."""
 
 

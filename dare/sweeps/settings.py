@@ -6,16 +6,19 @@ import hashlib
 import importlib.metadata
 import platform
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
 
 import dare
 from dare.core.checks import InputError
+from dare.estimators.base import Estimator
+from dare.problems.base import Problem
 from dare.runtime import devices
 from dare.runtime.usercode.survey import source_digest
-from dare.sweeps.identity import describe, differences
-from dare.sweeps.plan import Experiment
+from dare.sweeps.identity import describe, differences, up_to_date
+from dare.sweeps.plan import Experiment, hints_for, theories_for
 from dare.sweeps.store import Machine, Settings
 
 PACKAGES = "jax", "jaxlib", "optax", "equinox", "numpy", "scipy", "pandas", "scikit-learn"
@@ -61,10 +64,24 @@ def settings_of(experiment: Experiment) -> Settings:
     problems = {
         name: {
             "settings": describe(problem),
-            "theory": problem.theory,
+            "theory": getattr(problem.theories().get("risk"), "exponent", None),
             "ambient_theory": problem.ambient_theory,
+            "metrics": list(problem.metric_names),
+            "caveats": problem.caveats(experiment.sizes),
         }
         for name, problem in experiment.problems.items()
+    }
+    n = experiment.sizes[0]
+    first = {name: experiment.estimator_at(name, n) for name in experiment.estimators}
+    curves = {
+        name: {key: _curve(estimator, problem) for key, estimator in first.items()}
+        for name, problem in experiment.problems.items()
+    }
+    # The names of the settings that the table has for each n.
+    problem = next(iter(experiment.problems.values()))
+    resolved = {
+        name: list(estimator.columns(n, problem.inputs, hints_for(estimator, problem)))
+        for name, estimator in first.items()
     }
     return {
         "dare": dare.__version__,
@@ -75,6 +92,20 @@ def settings_of(experiment: Experiment) -> Settings:
         "replicates": experiment.replicates,
         "problems": problems,
         "estimators": {name: describe(each) for name, each in experiment.estimators.items()},
+        "curves": curves,
+        "resolved": resolved,
+    }
+
+
+def _curve(estimator: Estimator, problem: Problem) -> dict[str, Any]:
+    """What a curve is judged against, and what its estimator knew. Neither is a setting of a fit."""
+    theories = theories_for(estimator, problem)
+    return {
+        "theories": {
+            column: each and dataclasses.asdict(each) for column, each in theories.items()
+        },
+        "told": estimator.knowledge(hints_for(estimator, problem), problem.inputs),
+        "formula_in_beta": estimator.formula_in_beta,
     }
 
 
@@ -86,27 +117,36 @@ def merge(
     Sizes, replicates and estimators may be added or left out, and so may problems, but not both
     at once. Any other difference in the settings is another experiment, and is refused.
     """
-    new = settings_of(experiment)
     if stored is None:
-        return new, experiment
-    known = stored["estimators"]
-    renamed = {}
-    for name, description in new["estimators"].items():
-        unclaimed = [] if name in known else [old for old in known if old not in new["estimators"]]
-        same = [old for old in unclaimed if _same_recipe(known[old], description)]
-        renamed[same[0] if same and same[0] not in renamed else name] = name
-    new["estimators"] = {name: new["estimators"][old] for name, old in renamed.items()}
+        return settings_of(experiment), experiment
+    known = {name: up_to_date(each) for name, each in stored["estimators"].items()}
+    unclaimed = [name for name in known if name not in experiment.estimators]
+    estimators = {}
+    for name, estimator in experiment.estimators.items():
+        same = [old for old in unclaimed if _same_recipe(known[old], describe(estimator))]
+        if name not in known and same:
+            name = same[0]
+            unclaimed.remove(name)
+        estimators[name] = estimator
+    if list(estimators) != list(experiment.estimators):
+        experiment = dataclasses.replace(experiment, estimators=estimators)
+    new = settings_of(experiment)
     if lines := _conflicts(stored, new):
         raise InputError(
             f"{folder} holds a different experiment:\n  " + "\n  ".join(lines) + "\n"
             "Give another folder. To add a changed estimator to this run, give it a new name."
         )
+
     merged = stored | {"dare": new["dare"], "jax": new["jax"]}
-    merged |= {part: stored[part] | new[part] for part in ("problems", "estimators")}
+    for part in "problems", "estimators", "resolved":
+        merged[part] = stored.get(part, {}) | new[part]
     merged["sizes"] = sorted({*stored["sizes"], *new["sizes"]})
     merged["replicates"] = max(stored["replicates"], new["replicates"])
-    estimators = {name: experiment.estimators[old] for name, old in renamed.items()}
-    return merged, dataclasses.replace(experiment, estimators=estimators)
+    merged["curves"] = dict(stored.get("curves", {}))
+    for name, problem in experiment.problems.items():
+        merged["curves"][name] = merged["curves"].get(name, {}) | new["curves"][name]
+        merged["problems"][name]["caveats"] = problem.caveats(merged["sizes"])
+    return merged, experiment
 
 
 def _same_recipe(old: Settings, new: Settings) -> bool:
@@ -116,16 +156,26 @@ def _same_recipe(old: Settings, new: Settings) -> bool:
 
 
 def _conflicts(stored: Settings, new: Settings) -> list[str]:
+    """The differences that bear on rows. A theory does not, so it may be corrected at any time."""
     pairs = [(stored[key], new[key], key) for key in ("seed", "x64")]
     pairs.append((stored.get("jax", {}), new["jax"], ""))
-    for part in "problems", "estimators":
-        shared = [name for name in new[part] if name in stored[part]]
-        pairs += [(stored[part][name], new[part][name], name) for name in shared]
-    dropped, added = (
-        [(name, a["problems"][name]) for name in a["problems"] if name not in b["problems"]]
-        for a, b in ((stored, new), (new, stored))
-    )
+    for name, estimator in new["estimators"].items():
+        if name in stored["estimators"]:
+            pairs.append((up_to_date(stored["estimators"][name]), estimator, name))
+
+    def compare_problems(old: Settings, now: Settings, name: str) -> None:
+        metrics = sorted(old.get("metrics", [])), sorted(now["metrics"])
+        if metrics[0] == metrics[1]:
+            pairs.append((up_to_date(old["settings"]), now["settings"], name))
+        else:
+            pairs.append((*metrics, f"{name}.metrics"))
+
+    for name, problem in new["problems"].items():
+        if name in stored["problems"]:
+            compare_problems(stored["problems"][name], problem, name)
+    dropped = [name for name in stored["problems"] if name not in new["problems"]]
+    added = [name for name in new["problems"] if name not in stored["problems"]]
     if dropped and added:
-        pairs.append((dropped[0][0], added[0][0], "problem"))
-        pairs.append((dropped[0][1]["settings"], added[0][1]["settings"], "problem"))
+        pairs.append((dropped[0], added[0], "problem"))
+        compare_problems(stored["problems"][dropped[0]], new["problems"][added[0]], "problem")
     return [line for pair in pairs for line in differences(*pair)]

@@ -13,7 +13,7 @@ from typing import Any
 import equinox as eqx
 import jax
 
-from dare.runtime import devices
+from dare.runtime import workarounds
 from dare.runtime.usercode.isolation import isolated
 from dare.runtime.usercode.parcels import is_own
 from dare.runtime.usercode.survey import Survey, digests
@@ -21,12 +21,14 @@ from dare.runtime.usercode.survey import Survey, digests
 _last_seen: weakref.WeakKeyDictionary[types.FunctionType, str] = weakref.WeakKeyDictionary()
 
 
-def forget_stale_traces(found: Survey) -> None:
+def forget_stale_traces(found: Survey, *, compiled: bool = False) -> None:
     """Clears JAX's caches if a function that they may hold now reads other code or values.
 
     The user's own `jit` and `scan` keep traces too, and JAX cannot drop those one by one.
+    `compiled` says that dare itself traces the functions, even if they never mention JAX.
     """
-    if not (found.uses_jax and any(is_own(function.__module__) for function in found.functions)):
+    has_own = any(is_own(function.__module__) for function in found.functions)
+    if not (has_own and (compiled or found.uses_jax)):
         return
     now = dict(zip(found.functions, digests(found.functions), strict=True))
     if any(_last_seen.get(function, digest) != digest for function, digest in now.items()):
@@ -35,10 +37,14 @@ def forget_stale_traces(found: Survey) -> None:
 
 
 class Compilations:
-    """One estimator's compiled functions. They last while its `version` stays the same."""
+    """One estimator's compiled functions. They last while its `version` stays the same.
+
+    `factorises` is set once they are found to hold linear algebra, which needs to be `guarded`.
+    """
 
     def __init__(self, version: Hashable = None) -> None:
         self.version = version
+        self.factorises = False
         self._kept: dict[Hashable, Any] = {}
 
     def __call__(self, function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
@@ -90,7 +96,7 @@ def _compile_afresh(function: Callable[..., Any], options: dict[str, Any]) -> Ca
         with isolated(0):
             return outputs.split(function(*inputs.join(arrays, ticket)))
 
-    compiled = jax.jit(traced, compiler_options=options)
+    compiled = jax.jit(traced, compiler_options=options or None)
 
     def call(*arguments: Any) -> Any:
         return outputs.join(*compiled(*inputs.split(arguments)))
@@ -102,7 +108,7 @@ def guarded(function: Callable[..., Any]) -> Callable[..., Any]:
     """A compiled function that may hold batched linear algebra, made safe on any thread."""
 
     def call(*arguments: Any) -> Any:
-        with devices.leaving_a_core():
+        with workarounds.leaving_a_core():
             return jax.block_until_ready(function(*arguments))
 
     return call

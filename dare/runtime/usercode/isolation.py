@@ -17,7 +17,7 @@ import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from dare.runtime import devices
+from dare.runtime import workarounds
 
 _one_at_a_time = threading.RLock()
 
@@ -33,7 +33,7 @@ def isolated(seed: int, generators: Iterable[Any] = ()) -> Iterator[None]:
 
     The user's own `generators` are put back too, so no fit depends on those before it.
     """
-    with devices.leaving_a_core(), _one_at_a_time, contextlib.ExitStack() as undo:
+    with workarounds.leaving_a_core(), _one_at_a_time, contextlib.ExitStack() as undo:
         for generator in generators:
             undo.callback(_restore, generator, copy.deepcopy(generator))
         undo.callback(np.random.set_state, np.random.get_state(legacy=False))

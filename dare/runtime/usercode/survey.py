@@ -4,6 +4,7 @@ The hash errs towards changing. It cannot see everything, such as a file whose n
 so `sweeps.recheck` also compares results.
 """
 
+import copy
 import dataclasses
 import functools
 import hashlib
@@ -57,16 +58,36 @@ def digest_of_files(paths: Iterable[str]) -> str:
     return total.hexdigest()[:16]
 
 
+def settings_of(part: Any) -> dict[str, Any]:
+    """The fields of a problem or an estimator that bear on its rows, which a theory does not."""
+    fields = [field for field in dataclasses.fields(part) if field.compare]
+    return {field.name: getattr(part, field.name) for field in fields}
+
+
+def without_theory(part: Any) -> Any:
+    """A copy to be hashed. A theory changes no row, so correcting one must cost no fits."""
+    copied = copy.copy(part)
+    vars(copied).update(theory=None, _default_theory=None)
+    return copied
+
+
 def is_built_in(part: Any) -> bool:
     """Whether a problem or an estimator is one of dare's, and holds none of the user's code."""
+    return is_dares(part) and is_plain(settings_of(part))
 
-    def plain(value: Any) -> bool:
-        if isinstance(value, tuple | list):
-            return all(map(plain, value))
-        return value is None or isinstance(value, str | int | float | np.generic)
 
-    fields = (getattr(part, field.name) for field in dataclasses.fields(part))
-    return type(part).__module__.startswith("dare.") and all(map(plain, fields))
+def is_dares(value: Any) -> bool:
+    """Whether the class of `value` is one of dare's own."""
+    return type(value).__module__.startswith("dare.")
+
+
+def is_plain(value: Any) -> bool:
+    """Whether it is made of numbers and text alone, which `run.json` can hold."""
+    if isinstance(value, dict):
+        return all(map(is_plain, value.values()))
+    if isinstance(value, tuple | list):
+        return all(map(is_plain, value))
+    return value is None or isinstance(value, str | int | float | np.generic)
 
 
 def survey(value: Any) -> Survey:

@@ -2,23 +2,25 @@
 
 import dataclasses
 import math
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, TypeGuard, cast
 
 import numpy as np
 import pandas as pd
 
 from dare.core import checks
-from dare.core.checks import InputError
+from dare.core.checks import InputError, Stopped
 from dare.core.data import Keys
-from dare.core.statuses import FLAWED, MEASURED
+from dare.core.statuses import MEASURED, has_failed
 from dare.estimators.base import Estimator
 from dare.problems.base import Problem
-from dare.problems.regression import RegressionDraw, RegressionProblem
+from dare.problems.designs import Rows
+from dare.problems.regression import RegressionProblem
+from dare.problems.scoring import RegressionDraw
 from dare.rates.rate import Rate
 from dare.rates.slope import Curve
-from dare.runtime import devices
-from dare.sweeps.engine import sweep
-from dare.sweeps.plan import Experiment
+from dare.runtime import executor
+from dare.sweeps import engine
+from dare.sweeps.plan import Experiment, hints_for
 
 REPLICATES = 8
 WORTHWHILE = 0.9
@@ -45,6 +47,11 @@ class Change(NamedTuple):
     what: str
 
 
+def _has_fresh_points(problem: Problem) -> TypeGuard[RegressionProblem]:
+    """Whether all replicates can share test points that none of them trains on."""
+    return isinstance(problem, RegressionProblem) and not isinstance(problem.law_of_x, Rows)
+
+
 def bias_variance(
     problem: RegressionProblem, estimator: Any, *, n: int, replicates: int = 16, seed: int = 0
 ) -> BiasVariance:
@@ -53,28 +60,29 @@ def bias_variance(
     The target is the problem's `fixed_target`, or else the first of this seed. Both estimates
     are unbiased, so a squared bias near zero can come out negative. A failed fit gives NaN.
     """
-    if not isinstance(problem, RegressionProblem):
-        raise InputError("bias and variance are computed for regression problems only")
+    if not _has_fresh_points(problem):
+        raise InputError(
+            "bias and variance need a regression problem with a known target, and a design that "
+            "is no matrix of rows"
+        )
     checks.whole("replicates", replicates, 2, checks.MAX_REPLICATES)
     checks.whole("the sample size n", n, checks.MIN_SIZE, checks.MAX_SIZE)
     if problem.fixed_target is None:
         problem = dataclasses.replace(problem, fixed_target=seed)
-    [method] = Experiment.of(problem, estimator, [n], replicates, seed).estimators.values()
+    experiment = Experiment.of(problem, estimator, [n], replicates, seed)
+    task = experiment.task(experiment.cells()[:1])
+    method, hints = task.estimator, hints_for(task.estimator, problem)
     test = cast(RegressionDraw, problem.replicate(Keys(seed, 0), n)).test
 
-    def errors(keys: Keys) -> np.ndarray:
+    def errors(replicate: int) -> np.ndarray:
+        keys = Keys(seed, replicate)
         data = problem.replicate(keys, n).observe(n, method)
         with method.isolated(keys("fit")):
-            fit = method.estimate(keys("fit"), data, problem.hints)
+            fit = method.estimate(keys("fit"), data, hints)
             values = np.ravel(fit.model(test.x)).astype(float) - test.y
-        failed = any(raised for (status, _), raised in fit.faults.items() if status not in FLAWED)
-        return values * np.nan if failed else values
+        return values * np.nan if has_failed(fit.faults) else values
 
-    threads = devices.threads(method.memory(n, problem.inputs, problem.hints), batched=False)
-    all_keys = (Keys(seed, replicate) for replicate in range(replicates))
-    stacked = np.array(
-        list(devices.as_completed(errors, all_keys, 1 if method.runs_alone else threads))
-    )
+    stacked = np.array(list(executor.run(errors, range(replicates), bytes_each=task.memory)))
     variance = stacked.var(axis=0, ddof=1).mean()
     return BiasVariance(
         float(np.mean(stacked.mean(axis=0) ** 2) - variance / replicates), float(variance)
@@ -92,8 +100,8 @@ class Diagnosis:
             default `optimiser`, as far as the estimator has them.
         parts: Squared bias and variance at the largest n.
         earlier_parts: The same at a quarter of that n, if the curve levels off.
-        train_loss: The mean squared residual on the n samples. Far above `noise_variance` is
-            underfitting, and far below it overfitting.
+        train_loss: The mean loss on the n samples. For the squared loss, far above
+            `noise_variance` is underfitting, and far below it overfitting.
     """
 
     rate: Rate
@@ -117,9 +125,9 @@ class Diagnosis:
         if self.earlier_parts:
             lines.append(f"At a quarter of n, squared bias is {self.earlier_parts[0]:.3g}.")
         if math.isfinite(self.train_loss):
-            lines.append(
-                f"Training loss is {self.train_loss:.4g}, and σ² is {self.noise_variance:.4g}."
-            )
+            known = math.isfinite(self.noise_variance)
+            beside = f", and σ² is {self.noise_variance:.4g}" if known else ""
+            lines.append(f"Training loss is {self.train_loss:.4g}{beside}.")
         if self.rate.shapes:
             lines.append(str(self.rate.shapes))
         return "\n".join(
@@ -156,7 +164,14 @@ def diagnose_rate(
     replicates = min(max(len(rows), 2), REPLICATES)
 
     def refit(variant: Estimator) -> pd.DataFrame:
-        return sweep(problem, variant, [n], replicates, seed, progress=progress).table
+        ended = engine.run(
+            Experiment.of(problem, variant, [n], replicates, seed), progress=progress
+        )
+        if ended.interrupted:
+            raise KeyboardInterrupt
+        if ended.fault:
+            raise Stopped(ended.fault)
+        return ended.run.table
 
     def steps_over_the_first(table: pd.DataFrame) -> float:
         if "steps" not in table or "steps" not in rows:
@@ -164,13 +179,14 @@ def diagnose_rate(
         return table["steps"].mean() / rows["steps"][rows["replicate"] < replicates].mean()
 
     changes = {}
-    for name, variant in estimator.doubled(n, problem.hints).items():
+    hints = hints_for(estimator, problem)
+    for name, variant in estimator.at(n).doubled(n, hints).items():
         table = refit(variant)
         what = "The default optimiser" if name == "optimiser" else f"Twice the {name}"
         if name == "steps":
             # With twice the budget, a search that adapts its length may stop almost where it did.
             if steps_over_the_first(table) < DOUBLED:
-                table = refit(variant.doubled(n, problem.hints)["steps"])
+                table = refit(variant.doubled(n, hints)["steps"])
             if math.isfinite(factor := steps_over_the_first(table)):
                 what = f"Taking {factor:.1f} times the steps"
         changes[name] = _change(_risks(rows), _risks(table), what)
@@ -179,11 +195,11 @@ def diagnose_rate(
     }
 
     parts = earlier = None
-    if isinstance(problem, RegressionProblem) and not rate.failed:
+    if _has_fresh_points(problem) and not rate.failed:
         parts = bias_variance(problem, estimator, n=n, replicates=replicates, seed=seed)
         if rate.stalls and not helping and (fewer := n // 4) >= rate.sizes[0]:
             earlier = bias_variance(problem, estimator, n=fewer, replicates=replicates, seed=seed)
-    slow = rate.theory is not None and rate.slope > rate.theory + rate.margin
+    slow = rate.predicted_slope is not None and rate.slope > rate.predicted_slope + rate.margin
     cause: str | None
     if rate.cause == "training":
         cause = "training"
@@ -196,8 +212,17 @@ def diagnose_rate(
     else:
         cause = "unknown" if slow or rate.stalls else None
     train_loss = rows["train_loss"].mean() if "train_loss" in rows else math.nan
-    noise_variance = getattr(problem, "noise", math.nan) ** 2
+    noise_variance = _noise_variance(problem, estimator)
     return Diagnosis(rate, cause, changes, parts, train_loss, noise_variance, earlier)
+
+
+def _noise_variance(problem: Problem, estimator: Estimator) -> float:
+    """The training loss of a perfect fit, or NaN where that is unknown."""
+    if getattr(estimator, "loss", "squared") != "squared":
+        return math.nan
+    if isinstance(problem, RegressionProblem):
+        return problem.law_of_y.variance
+    return getattr(problem, "noise", math.nan) ** 2
 
 
 def _is_floor(parts: BiasVariance, earlier: BiasVariance, changes: dict[str, Change]) -> bool:

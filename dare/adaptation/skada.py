@@ -7,9 +7,9 @@ from jaxtyping import PRNGKeyArray
 
 from dare.adaptation.methods import Method
 from dare.core.data import Data
+from dare.core.fit import Fit
 from dare.core.hints import Hints
-from dare.estimators.base import Fit
-from dare.estimators.foreign import Scikit
+from dare.estimators.scikit import Scikit
 from dare.problems.adaptation import Observed
 
 

@@ -1,14 +1,13 @@
 """Runs one fit of a sweep again, alone."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import pandas as pd
 from threadpoolctl import threadpool_limits
 
 import dare
-from dare.catalogue import ESTIMATORS, METHODS, PROBLEMS, SCENARIOS
 from dare.core import checks
 from dare.core.checks import InputError
 from dare.core.data import Keys
@@ -17,7 +16,6 @@ from dare.problems.base import Draw, Problem
 from dare.runtime import devices
 from dare.sweeps import recheck
 from dare.sweeps.execute import row_of
-from dare.sweeps.identity import describe
 from dare.sweeps.plan import Experiment
 from dare.sweeps.store import Machine, Row, Settings
 
@@ -45,17 +43,18 @@ def replay(problem: Any, estimator: Any, *, n: int, replicate: int = 0, seed: in
     """The fit that `sweep` makes at this size, replicate and seed. Exceptions are not caught."""
     checks.whole("replicate", replicate, 0, checks.MAX_REPLICATES - 1)
     experiment = Experiment.of(problem, estimator, [n], 1, seed)
-    [problem], [estimator] = experiment.problems.values(), experiment.estimators.values()
     cell = experiment.cells()[0]._replace(replicate=replicate)
-    keys = Keys(seed, replicate)
+    task, keys = experiment.task([cell]), Keys(seed, replicate)
+    problem, estimator = task.problems[cell.problem], task.estimator
     with threadpool_limits(1):
         draw = problem.replicate(keys, n)
         data = draw.observe(n, estimator)
         with estimator.isolated(keys("fit")) as warned:
-            fit = estimator.estimate(keys("fit"), data, problem.hints)
+            fit = estimator.estimate(keys("fit"), data, task.hints(cell.problem))
             scores = draw.score(fit.model)
-    history = pd.DataFrame(fit.history).dropna(how="any")
-    return Replay(data, fit.model, history, row_of(cell, scores, fit.with_warnings(warned)), draw)
+    [settings] = task.for_each_fit(estimator.columns)
+    row = row_of(cell, scores, fit.with_warnings(warned), settings)
+    return Replay(data, fit.model, pd.DataFrame(fit.history).dropna(how="any"), row, draw)
 
 
 def replay_row(
@@ -80,26 +79,12 @@ def replay_row(
     # On another machine a built-in network may end far away with nothing wrong.
     if stored is None or (tolerance == recheck.CHAOTIC and estimator.built_in and problem.built_in):
         return fit
-    if difference := recheck.lasting_difference(stored, fit.row, lambda: again().row, tolerance):
+    difference = recheck.lasting_difference(
+        stored, fit.row, lambda: again().row, tolerance, problem.metric_names
+    )
+    if difference:
         raise InputError(
             f"this fit no longer gives the run's row: {difference}. Your code, a value or a file "
             "that it reads, or the version of a package has changed; run the sweep again"
         )
     return fit
-
-
-def rebuild(description: Mapping[str, Any]) -> Any:
-    """A built-in problem or estimator from its stored description."""
-    built_in = (*PROBLEMS.values(), *SCENARIOS.values(), *ESTIMATORS.values(), *METHODS.values())
-    classes = {describe(cls)["class"]: cls for cls in built_in}
-    fields = {key: value for key, value in description.items() if key != "class"}
-    nested = any(
-        isinstance(v, dict) or (isinstance(v, list) and dict in map(type, v))
-        for v in fields.values()
-    )
-    if description["class"] not in classes or nested:
-        raise InputError(
-            "a run does not store your own functions or objects; call dare.sweep again with the "
-            "same arguments, which only checks the stored fits, and use its result"
-        )
-    return classes[description["class"]](**fields)

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from dare.networks.passes import Network, output
 from dare.networks.steps import Batches
 from dare.runtime import devices
 
 MIN_EPOCH = 2**14
+"""The fewest rows in one pass through the minibatches. See `batches_of`."""
 
 
 def block_rows() -> int:
@@ -42,15 +42,6 @@ def sum_over(
     zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(term, 0))
     blocks = (stop - start + size - 1) // size
     return lax.fori_loop(0, blocks, lambda i, sums: jax.tree.map(jnp.add, sums, term(i)), zeros)
-
-
-def loss_over(network: Network, x: Array, y: Array, start: Array | int, stop: Array) -> Array:
-    """The mean squared error on rows `start` to `stop - 1`."""
-
-    def term(rows: tuple[Array, Array], weights: Array) -> Array:
-        return weights @ jnp.square(output(network, rows[0].T)[0] - rows[1])
-
-    return sum_over(term, (x, y), start, stop)
 
 
 def standardise(rows: Float[Array, "capacity k"], n: Array) -> tuple[Array, Array, Array]:

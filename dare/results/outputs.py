@@ -1,12 +1,13 @@
 """The figures and tables that a run's folder holds beside its risks."""
 
+import re
 from pathlib import Path
 
 import matplotlib
 from matplotlib.figure import Figure
 
 from dare.report.plots import COLUMN, PAPER, literal, plot_atlas, plot_terms, rates_figure, render
-from dare.sweeps.result import Result
+from dare.results.result import Result
 from dare.sweeps.store import replace
 
 SUFFIXES = ".png", ".pdf"
@@ -25,15 +26,22 @@ def save(figure: Figure, stem: Path) -> list[Path]:
 
 def write_report(result: Result, folder: Path) -> list[Path]:
     """Writes the figures, the slope tables and the methods paragraph. Returns the figures' paths."""
-    summary, figures = result.summary(), {}
+    summary, *of_metrics = result.summaries().values()
+    figures = {}
     if not summary.rates:
         return []
     folder.mkdir(parents=True, exist_ok=True)
-    replace(folder / "slopes.md", summary.markdown([result.scope(), *result.caveats()]))
-    replace(folder / "slopes.tex", summary.latex())
+    markdown = summary.markdown([result.scope(), *result.caveats()])
+    replace(folder / "slopes.md", "\n".join([markdown, *(each.markdown() for each in of_metrics)]))
+    replace(folder / "slopes.tex", "\n".join(each.latex() for each in (summary, *of_metrics)))
     replace(folder / "methods.txt", result.methods() + "\n")
     if len(summary.rates) <= MAX_CURVES:
         figures["rates"] = rates_figure(summary.rates)
+        for number, each in enumerate(of_metrics, 1):
+            # A metric's name may be any text, which a file's may not.
+            stem = each.column if re.fullmatch(r"[a-z][a-z0-9_]{0,40}", each.column) else number
+            if each.rates:
+                figures[f"rates-{stem}"] = rates_figure(each.rates, each.column)
     with matplotlib.rc_context(PAPER):
         if len({rate.theory for rate in summary.rates.values()} - {None}) > 1:
             figures["atlas"] = Figure((COLUMN, 3.7), layout="constrained")

@@ -1,0 +1,272 @@
+"""The training settings that all networks share, and `Neural`, which trains a user's own module."""
+
+import contextlib
+import dataclasses
+import math
+import re
+from abc import abstractmethod
+from collections.abc import Callable, Iterator
+from typing import Any, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, PRNGKeyArray
+
+from dare.core import checks
+from dare.core.checks import InputError
+from dare.core.hints import Hints
+from dare.core.scaling import OfN
+from dare.estimators.compiled import JaxEstimator
+from dare.networks.losses import Loss, as_loss
+from dare.runtime import devices, workarounds
+from dare.runtime.usercode.compilation import guarded
+from dare.runtime.usercode.isolation import isolated
+from dare.training import defaults
+from dare.training.architectures import Architecture, UsersModule
+from dare.training.padded import block_rows
+from dare.training.recipe import Recipe
+from dare.training.steppers.select import select_stepper
+from dare.training.trainer import START_ROWS, Trainer
+
+CAPACITIES = 2**14, 2**16, 2**18, 2**20, checks.MAX_SIZE
+"""Samples are padded to the first of these that holds them."""
+FACTORISATIONS = re.compile(r"\b(lu|qr|svd|eigh?|cholesky|triangular_solve)[\[ ]")
+"""JAX's names for the linear algebra that `workarounds.leaving_a_core` is about."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TrainedNetwork(JaxEstimator):
+    """Minimises the mean loss over the weights of a network, by AdamW on minibatches.
+
+    By default it standardises x and y, searches for the stopping time on a hold-out, and finishes
+    on all n samples with a falling learning rate.
+
+    Attributes:
+        loss: `squared`, `absolute`, `huber(threshold)`, `pinball(quantile)`, `cross-entropy`, a
+            `Loss`, or a function `loss(prediction, y)` of one sample in the units of y. With
+            `cross-entropy`, y is from 0 to 1 and the fit is a probability.
+        steps: The most optimiser steps. By default they grow with n, and four to eight times
+            more while the hold-out loss still falls quickly. Giving `steps` or `learning_rate`
+            turns off the default's trade of steps for a higher rate.
+        step_factor: Multiplies the steps, given or default, and changes nothing else.
+        batch_size: Samples per step.
+        learning_rate: The peak rate of AdamW.
+        weight_decay: Its weight decay.
+        optimizer: Any optax optimiser in its place. It keeps its own schedule and gets no finish.
+        validation: The share of the n samples that is held out. With 0 the last iterate is kept.
+        plain: Leaves x and y unscaled, as in a textbook.
+    """
+
+    loss: str | Loss | Callable[..., Array] = "squared"
+    steps: int | OfN | None = None
+    step_factor: float | OfN = 1.0
+    batch_size: int | OfN = 128
+    learning_rate: float | OfN | None = None
+    weight_decay: float | OfN = 0.0
+    optimizer: optax.GradientTransformation | OfN | None = None
+    validation: float | OfN = 0.2
+    plain: bool = False
+
+    def check_settings(self) -> None:
+        as_loss(self.loss)
+        if self.steps is not None:
+            checks.whole("steps", self.steps, 1, checks.MAX_STEPS)
+        checks.real("step_factor", self.step_factor, 0, above=True)
+        checks.whole("batch_size", self.batch_size, 1, 2**16)
+        if self.learning_rate is not None:
+            checks.real("learning_rate", self.learning_rate, 0, above=True)
+        checks.real("weight_decay", self.weight_decay, 0)
+        checks.real("validation", self.validation, 0, 0.5)
+        checks.flag("plain", self.plain)
+        if self.optimizer is not None:
+            if not isinstance(self.optimizer, optax.GradientTransformation):
+                raise InputError(
+                    f"optimizer is {checks.brief(self.optimizer)}; give one such as "
+                    "optax.adam(1e-3)"
+                )
+            if self.learning_rate is not None or self.weight_decay:
+                raise InputError("set learning_rate and weight_decay inside your optimizer")
+
+    def check(self, n: int, dim: int, hints: Hints) -> None:
+        if self.loss == "squared":
+            return
+        loss, column = as_loss(self.loss), jax.ShapeDtypeStruct((self.batch_size,), "float32")
+        self._try("loss", "loss(prediction, y)", loss.derivatives, column, column)
+        if loss.link is not None:
+            self._try("the link of loss", "link(prediction)", loss.link, column)
+
+    def _try(self, setting: str, form: str, function: Callable[..., Any], *arguments: Any) -> Any:
+        """The shape of what a user's function gives. It is refused if JAX cannot trace it."""
+        try:
+            with isolated(0):
+                # A new function each time, because JAX would remember an old one's trace.
+                trace = jax.make_jaxpr(lambda *each: function(*each), return_shape=True)
+                program, shape = trace(*arguments)
+        except InputError:
+            raise
+        except Exception as error:
+            cause = str(error).strip().partition("\n")[0]
+            raise InputError(
+                f"{setting} must be {form}, written with jax.numpy, but it raised "
+                f"{type(error).__name__}: {cause}"
+            ) from error
+        if FACTORISATIONS.search(str(program)):
+            self._compilations.factorises = True
+        return shape
+
+    @abstractmethod
+    def architecture(self, n: int, dim: int, hints: Hints) -> Architecture:
+        """The network at sample size n."""
+
+    def recipe(self, n: int, dim: int, hints: Hints) -> Recipe:
+        """The training settings at sample size n, with every default filled in."""
+        halvings = self._halvings(n, hints)
+        steps = self.steps or defaults.steps(n, hints, halvings)
+        rate = self.learning_rate or self._rate_factor * defaults.learning_rate(n, hints, halvings)
+        may_extend = self.steps is None and self.optimizer is None
+        return Recipe(
+            n=n,
+            held_out=max(1, round(self.validation * n)) if self.validation else 0,
+            steps=min(math.ceil(self.step_factor * steps), checks.MAX_STEPS),
+            extension=defaults.EXTENSION * 2**halvings if may_extend and self.validation else 1,
+            batch_size=self.batch_size,
+            learning_rate=float(rate),
+            weight_decay=float(self.weight_decay),
+            optimizer=self.optimizer,
+            loss=as_loss(self.loss),
+            bottleneck=None,
+            plain=self.plain,
+        )
+
+    @property
+    def _rate_factor(self) -> float:
+        """The default learning rate, as a multiple of that of the default ReLU network."""
+        return 1.0
+
+    def _halvings(self, n: int, hints: Hints) -> float:
+        """Steps are traded for a higher rate only if the user has set neither."""
+        if self.optimizer is not None or self.steps or self.learning_rate or self.plain:
+            return 0
+        return defaults.halvings(n, hints)
+
+    def program(self, n: int, dim: int, hints: Hints) -> Trainer:
+        return self._trainer(self.recipe(n, dim, hints), self.architecture(n, dim, hints), dim)
+
+    def _trainer(self, recipe: Recipe, architecture: Architecture, inputs: int) -> Trainer:
+        stepper = select_stepper(recipe, architecture, inputs, self._compilations.remember)
+        return Trainer.of(recipe, architecture, stepper)
+
+    def columns(self, n: int, dim: int, hints: Hints) -> dict[str, Any]:
+        return super().columns(n, dim, hints) | self.recipe(n, dim, hints).columns()
+
+    def capacity(self, n: int, dim: int) -> int:
+        # On an accelerator small fits run beside large ones for nothing, and compiling is slow.
+        # That ends with many inputs, where the padding itself would fill the memory.
+        shares_more = devices.batching() and dim <= checks.MAX_DIM
+        return next(rows for rows in CAPACITIES[shares_more:] if n <= rows)
+
+    @property
+    def ignores_origin(self) -> bool:
+        return not self.plain
+
+    @property
+    def ignores_offset(self) -> bool:
+        return not self.plain and as_loss(self.loss).of_residual
+
+    def compile(self, function: Callable[..., Any], n: int, hints: Hints) -> Callable[..., Any]:
+        compiled = super().compile(function, n, hints)
+        return guarded(compiled) if self._compilations.factorises else compiled
+
+    @contextlib.contextmanager
+    def isolated(self, key: PRNGKeyArray) -> Iterator[list[str]]:
+        factorises = self._compilations.factorises
+        with workarounds.leaving_a_core() if factorises else contextlib.nullcontext():
+            yield []
+
+    @abstractmethod
+    def _size(self, n: int, dim: int, hints: Hints) -> tuple[int, int]:
+        """About how many weights and how many hidden units the network has."""
+
+    def cost(self, n: int, dim: int, hints: Hints) -> float:
+        weights, _ = self._size(n, dim, hints)
+        seconds_per_step = 1e-5 + 9e-11 * self.batch_size * weights
+        return 0.02 + self.recipe(n, dim, hints).steps * seconds_per_step
+
+    def memory(self, n: int, dim: int, hints: Hints) -> float:
+        weights, units = self._size(n, dim, hints)
+        # Training holds ten float32 copies of the weights, four of the units and six of the data.
+        rows_at_once = max(self.batch_size, START_ROWS, block_rows())
+        network = 40.0 * weights + 16.0 * units * rows_at_once
+        return network + self.capacity(n, dim) * (24.0 * (dim + 1) + 64)
+
+    def doubled(self, n: int, hints: Hints) -> dict[str, Self]:
+        probes = {"steps": dataclasses.replace(self, step_factor=2 * self.step_factor)}
+        if self.learning_rate is not None or self.optimizer is not None:
+            # No number of steps makes up for a rate that is far too low.
+            probes["optimiser"] = dataclasses.replace(self, learning_rate=None, optimizer=None)
+        return probes
+
+
+@dataclasses.dataclass(frozen=True)
+class Neural(TrainedNetwork):
+    """Your own architecture, with the hold-out, the batching and the diagnosis of `MLP`.
+
+    Every floating-point array of the module is trained. Equinox's dropout works; layers that keep
+    a state, such as batch normalisation, do not.
+
+    Attributes:
+        build: `build(key, dim)` returns an Equinox or Flax NNX module, or any pytree that can be
+            called, which maps one point [dim] to one number. With a third argument `n`, it is
+            also given the sample size.
+
+    Examples:
+        >>> import equinox as eqx
+        >>> network = Neural(lambda key, dim: eqx.nn.MLP(dim, "scalar", 32, 2, key=key))
+    """
+
+    kind = "neural"
+    build: Callable[..., Any]
+
+    def check_settings(self) -> None:
+        super().check_settings()
+        if not callable(self.build) or isinstance(self.build, eqx.Module):
+            raise InputError(
+                f"build is {checks.brief(self.build)}; give a function build(key, dim) that "
+                "returns a new module"
+            )
+
+    def check(self, n: int, dim: int, hints: Hints) -> None:
+        super().check(n, dim, hints)
+        if not self._size(n, dim, hints)[0]:
+            raise InputError(
+                "build returned nothing to train; return a pytree that holds the weights"
+            )
+
+    def architecture(self, n: int, dim: int, hints: Hints) -> UsersModule:
+        return UsersModule(self.build)
+
+    @property
+    def _rate_factor(self) -> float:
+        return defaults.RATE_FOR_OTHER_NETWORKS
+
+    def _size(self, n: int, dim: int, hints: Hints) -> tuple[int, int]:
+        def one_step(key: PRNGKeyArray, x: Array) -> Any:
+            architecture, weights = UsersModule(self.build).start(key, x)
+            architecture.outputs(weights, x)
+            return architecture.gradient(weights, x, lambda outputs: outputs, jnp.int32(0))
+
+        def measure() -> tuple[int, int]:
+            form = "build(key, dim), whose module maps one point to one number"
+            key = jax.eval_shape(jax.random.key, 0)
+            x = jax.ShapeDtypeStruct((dim, 2), jnp.result_type(float))
+            arrays = jax.tree.leaves(self._try("build", form, one_step, key, x))
+            return sum(array.size for array in arrays), sum(max(a.shape or [1]) for a in arrays)
+
+        # All sizes share what is remembered, but only those resolved from n differ.
+        resolved_at = n if "_resolved" in vars(self) else None
+        return self._compilations.remember(("size", resolved_at, dim), measure)
+
+    def columns(self, n: int, dim: int, hints: Hints) -> dict[str, Any]:
+        return super().columns(n, dim, hints) | {"weights": self._size(n, dim, hints)[0]}

@@ -1,0 +1,1 @@
+"""Fits estimators to arrays: one data set, or many at once."""

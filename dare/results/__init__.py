@@ -1,0 +1,1 @@
+"""`sweep` and its `Result`, with all that acts on a result: reports, replay and diagnosis."""

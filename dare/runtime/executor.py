@@ -1,0 +1,121 @@
+"""Runs pieces of work on every local core or accelerator. Sweeps and `fit_many` both use it."""
+
+import contextlib
+import itertools
+import queue
+import threading
+from collections.abc import Callable, Generator, Hashable, Iterable, Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import scipy.linalg  # noqa: F401  (Loads SciPy's own BLAS, so that the thread limit finds it.)
+from threadpoolctl import threadpool_limits
+
+from dare.runtime import devices, workarounds
+from dare.runtime.usercode.workers import Workers, helpers_for
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+
+class UsersPython(NamedTuple):
+    """Says that the work runs a user's Python, so that other cores need other processes.
+
+    Attributes:
+        code: The user's objects, which are watched for changes of state.
+        kind: Groups the items. A process takes a group once it has repeated its first item.
+        same: Whether two results agree.
+    """
+
+    code: Any
+    kind: Callable[[Any], Hashable]
+    same: Callable[[Any, Any], bool]
+
+
+def run(
+    work: Callable[[T], U],
+    items: Sequence[T],
+    *,
+    bytes_each: float,
+    batched: bool = False,
+    users_python: UsersPython | None = None,
+    keep: Callable[[U], None] = lambda _: None,
+    stop: threading.Event | None = None,
+) -> Iterator[U]:
+    """`work` on every item, as each ends, on as many cores as memory allows.
+
+    Args:
+        work: A function of one item.
+        items: They are begun in this order.
+        bytes_each: The memory that one item needs.
+        batched: Whether an item is a batch for an accelerator.
+        users_python: Needed if two items may not share a process at once.
+        keep: Gets each result first, on the item's own thread. So it also gets those that end
+            while an interrupt or an error is waiting for the running items.
+        stop: Is set before that wait, so that the work can end early.
+    """
+    stop = stop or threading.Event()
+    with contextlib.ExitStack() as stack:
+        compute: Callable[[T], U | None] = work
+        if users_python is None:
+            threads = devices.threads(bytes_each, batched=batched)
+        else:
+            code, kind, same = users_python
+            helpers = helpers_for(bytes_each, len(items))
+            workers = Workers(work, code, helpers, kind=kind, same=same, stop=stop)
+            compute, threads = stack.enter_context(workers), helpers + 1
+
+        def compute_and_keep(item: T) -> U | None:
+            result = compute(item)
+            if result is not None:
+                keep(result)
+            return result
+
+        ending = _as_completed(compute_and_keep, items, threads, stop)
+        for result in stack.enter_context(contextlib.closing(ending)):
+            if result is not None:
+                yield result
+
+
+def _as_completed(
+    work: Callable[[T], U], items: Iterable[T], threads: int, stop: threading.Event
+) -> Generator[U, None, None]:
+    """Nothing waits in a queue, so memory stays flat and an interrupt waits only for running work."""
+    if workarounds.in_users_code():
+        # A user's estimator is calling dare. Other threads would wait for it for ever.
+        yield from map(work, items)
+        return
+    free_devices: queue.SimpleQueue[jax.Device] = queue.SimpleQueue()
+    for device in itertools.islice(itertools.cycle(jax.local_devices()), threads):
+        free_devices.put(device)
+    # JAX's context managers hold in one thread only, so the caller's are set again in each.
+    settings = devices.numerics()
+
+    def on_a_free_device(item: T) -> U:
+        device = free_devices.get()
+        try:
+            with jax.default_device(device), devices.using(settings):
+                return work(item)
+        finally:
+            free_devices.put(device)
+
+    # One BLAS thread per fit is faster than sharing, and rounds alike on any number of cores.
+    with threadpool_limits(1), ThreadPoolExecutor(threads) as pool:
+        waiting = iter(items)
+
+        def begin(count: int) -> set[Any]:
+            return {
+                pool.submit(on_a_free_device, item) for item in itertools.islice(waiting, count)
+            }
+
+        try:
+            running = begin(threads)
+            while running:
+                done, running = wait(running, return_when=FIRST_COMPLETED)
+                for future in done:
+                    yield future.result()
+                    running |= begin(1)
+        except BaseException:
+            stop.set()
+            raise

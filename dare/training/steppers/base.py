@@ -1,0 +1,41 @@
+"""What the training loop needs from a back end."""
+
+from abc import abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+from jaxtyping import Array
+
+from dare.networks.fused import Adam
+from dare.training.empirical_risk import EmpiricalRisk
+
+Schedule = Callable[[Array], Array]
+"""The learning rate at each step."""
+Advance = Callable[[Any, Any, Any, Any], tuple[Any, Any]]
+"""`advance(weights, state, start, stop)` runs steps `start` to `stop - 1`."""
+
+
+class Stepper(eqx.Module):
+    """Takes the steps of AdamW with the settings `adam`, or of a user's optimiser."""
+
+    adam: Adam = eqx.field(static=True)
+    batch_size: int = eqx.field(static=True)
+
+    @property
+    @abstractmethod
+    def path(self) -> str:
+        """The back end, as the table's column `path` names it."""
+
+    @property
+    @abstractmethod
+    def has_own_schedule(self) -> bool:
+        """Whether it ignores the loop's learning rates, as a user's optimiser does."""
+
+    @abstractmethod
+    def first_state(self, weights: Any) -> Any:
+        """The optimiser's state before the first step."""
+
+    @abstractmethod
+    def on(self, risk: EmpiricalRisk, rows: Array, schedule: Schedule) -> Advance:
+        """The function that trains on the first `rows` samples."""
