@@ -1,4 +1,9 @@
-"""Games between a feature map and an adversary: d̂ by ascent, DANN and MDD."""
+"""Adversarial training: an adversary maximises a payoff that the feature map g minimises.
+
+The payoff measures how much the features of the source S and of the target T differ. There is one
+for the discrepancy d̂, one for margin disparity discrepancy (MDD), and one for domain-adversarial
+neural networks (DANN).
+"""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -15,8 +20,33 @@ from dare.networks import Layer, Network, output
 from dare.networks.initialisation import he_network, spread_network
 from dare.runtime.devices import full_precision
 
+ASCENT_STARTS = 4
+"""Ascent finds a local maximum, so `ascend` takes the best of this many random starts."""
+FIRST_ASCENT_STEP = 0.2
+"""The length of the first step as a share of the radius. Longer steps go further but overshoot."""
+SMALLEST_NORM = 1e-30
+"""Added to the gradient's norm, so that a zero gradient causes no division by zero."""
+
+# The settings of `train_adversarially`. They are tuned, and trade the speed of training against
+# its stability. Adam's averages have a shorter memory than by default, because each side's
+# objective changes as the other side moves.
 BATCH = 128
+PREDICTOR_LEARNING_RATE = 3e-3
+ADVERSARY_LEARNING_RATE = 5e-3
+ADAM_B1 = 0.5
+ADAM_B2 = 0.99
+
+RAMP_STEEPNESS = 5
+"""At a share p of training the payoff has tanh(5p) of its weight, so early on it hardly moves g."""
+INITIALISATION_ROWS = 512
+"""The source points over which the kinks of the predictor f are spread at the start."""
+SMALLEST_VARIANCE = 1e-12
+"""Added to the variance of a feature, so that a constant one causes no division by zero."""
+PAYOFF_SMOOTHING = 0.01
+"""The weight of the newest step in the moving average of the payoff, which spans about 100."""
+
 Adversary = tuple[Network, Network]
+"""The two networks f and f′ of d̂. MDD and DANN use only the first."""
 Payoff = Callable[[Adversary, Network, Array, Array, Array], Array]
 """What the adversary maximises and g minimises, given f, both samples' features, and C_d."""
 
@@ -31,27 +61,29 @@ def _bounded(adversary: Adversary, radius: Array | float) -> Adversary:
     return tuple(map(project, adversary[0])), tuple(map(project, adversary[1]))
 
 
-def _excess(gap: Callable[[Array], Array], source: Array, target: Array, c: Array) -> Array:
-    return jnp.mean(jnp.square(gap(target.T))) - c * jnp.mean(jnp.square(gap(source.T)))
-
-
 def pair_payoff(pair: Adversary, f: Network, source: Array, target: Array, c: Array) -> Array:
     """mean_T (f − f′)² − C_d · mean_S (f − f′)², with both networks the adversary's."""
-    return _excess(lambda z: output(pair[0], z) - output(pair[1], z), source, target, c)
+
+    def disagreement(z: Array) -> Array:
+        return jnp.mean(jnp.square(output(pair[0], z) - output(pair[1], z)))
+
+    return disagreement(target.T) - c * disagreement(source.T)
 
 
 def mdd_payoff(pair: Adversary, f: Network, source: Array, target: Array, c: Array) -> Array:
-    """The same with f fixed to the predictor. C_d is then called the margin."""
+    """`pair_payoff` with one network fixed to the predictor f. C_d is then called the margin."""
     return pair_payoff((pair[0], lax.stop_gradient(f)), f, source, target, c)
 
 
 def dann_payoff(pair: Adversary, f: Network, source: Array, target: Array, c: Array) -> Array:
-    """The log-likelihood of a classifier that tells the domains apart."""
-    logits = output(pair[0], source.T), -output(pair[0], target.T)
-    return jax.nn.log_sigmoid(logits[0]).mean() + jax.nn.log_sigmoid(logits[1]).mean()
+    """The log-likelihood of a logistic classifier, whose output is the log odds of the source."""
+    classifier = pair[0]
+    source_logits = output(classifier, source.T)
+    target_logits = output(classifier, target.T)
+    return jax.nn.log_sigmoid(source_logits).mean() + jax.nn.log_sigmoid(-target_logits).mean()
 
 
-def _pair(key: PRNGKeyArray, sizes: Sequence[int]) -> Adversary:
+def _random_pair(key: PRNGKeyArray, sizes: Sequence[int]) -> Adversary:
     first, second = jax.random.split(key)
     return he_network(first, sizes), he_network(second, sizes)
 
@@ -73,11 +105,13 @@ def ascend(
     """
     check_constants(c, radius)
     check_features(source_features, target_features)
-    features = jnp.asarray(source_features, float), jnp.asarray(target_features, float)
-    keys = jax.random.split(key, 4)
-    return jax.vmap(lambda key: _ascend(key, *features, c, radius, tuple(widths), steps))(
-        keys
-    ).max()
+    source = jnp.asarray(source_features, float)
+    target = jnp.asarray(target_features, float)
+
+    def from_one_start(key: PRNGKeyArray) -> Array:
+        return _ascend(key, source, target, c, radius, tuple(widths), steps)
+
+    return jax.vmap(from_one_start)(jax.random.split(key, ASCENT_STARTS)).max()
 
 
 @functools.partial(jax.jit, static_argnums=(5, 6))
@@ -90,19 +124,32 @@ def _ascend(
     widths: tuple[int, ...],
     steps: int,
 ) -> Array:
-    # Steps along the whole gradient: Adam's are skewed, and stop short of a maximum on the sphere.
+    """The highest payoff on one path of ascent, and at least the zero that f = f′ attains."""
+
+    # Steps follow the normalised gradient. Adam rescales each coordinate, which turns the step away
+    # from the gradient, so that with the projection it stops short of a maximum on the sphere.
     def step(pair: Adversary, t: Array) -> tuple[Adversary, Array]:
         value, gradient = jax.value_and_grad(pair_payoff)(pair, (), source, target, c)
-        size = 0.2 * radius * (1 - t / steps) ** 2 / (optax.tree.norm(gradient) + 1e-30)
-        return _bounded(optax.tree.add_scale(pair, size, gradient), radius), value
+        length = FIRST_ASCENT_STEP * radius * (1 - t / steps) ** 2
+        multiple = length / (optax.tree.norm(gradient) + SMALLEST_NORM)
+        return _bounded(optax.tree.add_scale(pair, multiple, gradient), radius), value
 
-    start = _bounded(_pair(key, (source.shape[1], *widths, 1)), radius)
+    start = _bounded(_random_pair(key, (source.shape[1], *widths, 1)), radius)
     with full_precision():
-        return lax.scan(step, start, jnp.arange(steps))[1].max().clip(min=0)
+        _, values = lax.scan(step, start, jnp.arange(steps))
+        return values.max().clip(min=0)
 
 
 class Settings(NamedTuple):
-    """The numbers of a game. `weight` multiplies the payoff in g's loss."""
+    """The settings of `train_adversarially` that can change without a new compilation.
+
+    Attributes:
+        n: The sample size.
+        c: C_d, the weight of the source in the payoff.
+        weight: The weight of the payoff in g's loss.
+        radius: The bound on the norm of each of the adversary's layers.
+        feature_rate: The learning rate of g.
+    """
 
     n: int
     steps: int
@@ -116,47 +163,56 @@ class Settings(NamedTuple):
 def train_adversarially(
     payoff: Payoff, width: int, key: PRNGKeyArray, g: Any, samples: Any, settings: Settings
 ) -> tuple[Any, Array]:
-    """Trains g and a network f on source loss plus payoff, while the adversary ascends.
+    """Trains g and a predictor f on source loss plus payoff, while the adversary maximises it.
 
-    `samples` are x, a y of variance one and the target's x, padded beyond `settings.n`. The payoff's
-    weight ramps up as in DANN, and all rates fall to zero. Returns g and the recent mean payoff.
+    `samples` are x, a y of variance one and the target's x. Only their first `settings.n` rows are
+    used. The payoff's weight ramps up as in DANN, and all learning rates fall linearly to zero.
+    Returns g and a moving average of the payoff.
     """
     x, y, target_x = samples
+    adam = optax.scale_by_adam(b1=ADAM_B1, b2=ADAM_B2)
 
     def features(g: Any, rows: Array) -> tuple[Array, Array]:
-        source, target = g(x[rows]), g(target_x[rows])
-        centre, spread = source.mean(axis=0)[None], jnp.sqrt(source.var(axis=0) + 1e-12)[None]
-        return (source - centre) / spread, (target - centre) / spread
+        """The features of both domains, standardised by the source's."""
+        source = g(x[rows])
+        target = g(target_x[rows])
+        mean = source.mean(axis=0)[None]
+        deviation = jnp.sqrt(source.var(axis=0) + SMALLEST_VARIANCE)[None]
+        return (source - mean) / deviation, (target - mean) / deviation
 
     def loss(players: tuple[Any, Network, Adversary], t: Array) -> tuple[Array, Array]:
-        (g, f, adversary), rows = players, (t * BATCH + jnp.arange(BATCH)) % settings.n
+        """Source loss minus payoff, which all three descend, and the payoff itself."""
+        g, f, adversary = players
+        rows = (t * BATCH + jnp.arange(BATCH)) % settings.n
         source, target = features(g, rows)
-        weight = settings.weight * jnp.tanh(5 * (t + 1) / settings.steps)
+        weight = settings.weight * jnp.tanh(RAMP_STEEPNESS * (t + 1) / settings.steps)
 
-        def reverse(z: Array) -> Array:
+        def reverse_gradient(z: Array) -> Array:
+            """Equals z, but has the derivative −weight. So g lowers the payoff as it descends."""
             return lax.stop_gradient((1 + weight) * z) - weight * z
 
-        value = payoff(adversary, f, reverse(source), reverse(target), settings.c)  # type: ignore[arg-type]
-        return jnp.mean(jnp.square(output(f, source.T)[0] - y[rows])) - value, value
+        value = payoff(adversary, f, reverse_gradient(source), reverse_gradient(target), settings.c)  # type: ignore[arg-type]
+        source_loss = jnp.mean(jnp.square(output(f, source.T)[0] - y[rows]))
+        return source_loss - value, value
 
     def step(t: Array, carry: Any) -> Any:
-        players, state, recent = carry
+        players, state, mean_payoff = carry
         gradient, value = jax.grad(loss, has_aux=True)(players, t)
         updates, state = adam.update(gradient, state)
-        rates = (settings.feature_rate, 3e-3, 5e-3)
+        rates = (settings.feature_rate, PREDICTOR_LEARNING_RATE, ADVERSARY_LEARNING_RATE)
         g, f, adversary = (
             optax.tree.add_scale(player, -rate * (1 - t / settings.steps), update)
             for player, rate, update in zip(players, rates, updates, strict=True)
         )
-        return (g, f, _bounded(adversary, settings.radius)), state, 0.99 * recent + 0.01 * value
+        adversary = _bounded(adversary, settings.radius)
+        mean_payoff = (1 - PAYOFF_SMOOTHING) * mean_payoff + PAYOFF_SMOOTHING * value
+        return (g, f, adversary), state, mean_payoff
 
-    adam, (for_head, for_adversary) = optax.scale_by_adam(b1=0.5, b2=0.99), jax.random.split(key)
-    start = features(g, jnp.arange(512) % settings.n)[0]
-    f = spread_network(for_head, start.T, (width, width), jnp.zeros(()))
-    players = (
-        g,
-        f,
-        _bounded(_pair(for_adversary, (start.shape[1], width, width, 1)), settings.radius),
-    )
-    players, _, recent = lax.fori_loop(0, settings.steps, step, (players, adam.init(players), 0.0))
-    return players[0], recent
+    for_predictor, for_adversary = jax.random.split(key)
+    first_features, _ = features(g, jnp.arange(INITIALISATION_ROWS) % settings.n)
+    f = spread_network(for_predictor, first_features.T, (width, width), roughness=jnp.zeros(()))
+    adversary = _random_pair(for_adversary, (first_features.shape[1], width, width, 1))
+    players = (g, f, _bounded(adversary, settings.radius))
+    start = (players, adam.init(players), 0.0)
+    players, _, mean_payoff = lax.fori_loop(0, settings.steps, step, start)
+    return players[0], mean_payoff

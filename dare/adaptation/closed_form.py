@@ -1,4 +1,4 @@
-"""The discrepancy d̂ for a bounded readout on fixed features, exactly."""
+"""The discrepancy d̂ in closed form, for linear functions of fixed features with bounded norm."""
 
 from typing import Any
 
@@ -20,15 +20,23 @@ def check_constants(c: Any, radius: Any) -> None:
 
 
 def check_features(source: Any, target: Any) -> None:
-    shapes = np.shape(source), np.shape(target)
-    if any(len(shape) != 2 or 0 in shape for shape in shapes) or shapes[0][1] != shapes[1][1]:
+    """Refuses anything but two non-empty matrices with equally many columns."""
+    source_shape = np.shape(source)
+    target_shape = np.shape(target)
+    matrices = all(len(shape) == 2 and 0 not in shape for shape in (source_shape, target_shape))
+    if not matrices or source_shape[1] != target_shape[1]:
         raise InputError(
-            f"the features have shapes {shapes[0]} and {shapes[1]}, not [n, k] and [m, k]"
+            f"the features have shapes {source_shape} and {target_shape}, not [n, k] and [m, k]"
         )
 
 
 def from_moments(source: Any, target: Any, c: Any, radius: Any) -> Any:
-    """4Λ² · max(0, λ_max(M_T − C_d M_S)) for second-moment matrices, in NumPy or in JAX."""
+    """d̂ = 4Λ² · max(0, λ_max(M_T − C_d M_S)), in NumPy or in JAX.
+
+    M_S and M_T are `source` and `target`, the means of φ φᵀ in the two samples. C_d is `c` and Λ is
+    `radius`. The difference f − f′ is v·φ for any v with ‖v‖ ≤ 2Λ, so d̂ is the maximum of the
+    quadratic form vᵀ (M_T − C_d M_S) v over that ball.
+    """
     excess = target - c * source
     xp = excess.__array_namespace__()
     return 4 * radius**2 * xp.maximum(xp.linalg.eigvalsh(excess)[-1], 0)
@@ -39,8 +47,9 @@ def discrepancy(
 ) -> Any:
     """d̂ = sup of mean_T (f − f′)² − C_d · mean_S (f − f′)² over f = w·φ with ‖w‖ ≤ Λ.
 
-    The features φ are [n, k] and [m, k]. The result is computed in float64, except under `jit`,
-    `vmap` or `grad`, where it has the features' precision.
+    The features φ are [n, k] in the source S and [m, k] in the target T. C_d is `c` and Λ is
+    `radius`. The result is computed in float64, except under `jit`, `vmap` or `grad`, where it has
+    the features' precision.
 
     >>> float(discrepancy([[1.0], [1.0]], [[2.0], [2.0]], c=2.0, radius=1.0))
     8.0
@@ -56,6 +65,6 @@ def discrepancy(
         if not (np.isfinite(source).all() and np.isfinite(target).all()):
             raise InputError("the features hold NaN or infinity")
     with full_precision():
-        return from_moments(
-            source.T @ source / len(source), target.T @ target / len(target), c, radius
-        )
+        source_second = source.T @ source / len(source)
+        target_second = target.T @ target / len(target)
+        return from_moments(source_second, target_second, c, radius)

@@ -1,11 +1,15 @@
-"""The growing class F_n: a bounded readout on fixed ReLU features of z in [0,1]^d_g.
+"""The class F_n, which grows with n: functions w·φ(z) of z in [0,1]^d_g, with ‖w‖ ≤ Λ.
 
-The features are the piecewise-linear hats of a triangulated grid, each a small ReLU network, and
-ReLU(−zᵢ) and ReLU(zᵢ − 1), with which f may leave the cube at any slope. Those let d̂ see a target
-that pokes out of the source's support. The hats are mixed into waves of height
+The basis φ is built from linear finite elements. The cube is cut into a grid, and each cell into
+simplices. Every node of the grid has a hat function, which is 1 there, 0 at the other nodes and
+linear on each simplex. A hat is a small ReLU network. φ combines the hats into waves of height
 (1 + frequency²)^(−β/2), so that the ball ‖w‖ ≤ Λ is a Sobolev ball of order β.
 
-A point touches few features, so moments take O(n) time. Methods accept NumPy or JAX arrays.
+φ also holds the ramps ReLU(−zᵢ) and ReLU(zᵢ − 1), with which f may slope away outside the cube.
+They let d̂ detect a target that extends beyond the source's support.
+
+Only d_g + 1 hats are non-zero at a point, so moments take O(n) time. Methods accept NumPy or JAX
+arrays.
 """
 
 import functools
@@ -18,10 +22,23 @@ import scipy
 from dare.core.hints import Hints
 
 MAX_NODES = 1300
+"""The limit on the grid. Decomposing a matrix of moments takes time cubic in the nodes."""
+MAX_BETA = 2
+"""Piecewise-linear functions approximate a smoother target at no better order than this."""
+
+# How many times finer the grid is than the scale n^(−1/(2β+d)) that n samples resolve. These are
+# tuned. A finer grid has less bias, but the number of nodes grows as its d-th power.
+REFINEMENT_ON_A_LINE = 4
+REFINEMENT_PER_BETA = 1.5
+
+RAMP_SLOPE = 2 * np.pi
+"""The slope of the ramps in φ. It sets how much d̂ charges for target points outside the cube."""
+SMALLEST_PENALTY = 1e-13
+"""A ridge penalty, relative to the largest eigenvalue, that only guards against rounding error."""
 
 
 class Moments(NamedTuple):
-    """Weighted means of φ φᵀ, of φ and of y φ."""
+    """Weighted sample means: `second` of φ φᵀ, `first` of φ, and `cross` of y φ if there is a y."""
 
     second: Any
     first: Any
@@ -29,7 +46,7 @@ class Moments(NamedTuple):
 
 
 class Elements(NamedTuple):
-    """F_n, with `cells` along each of `dim` axes."""
+    """The basis φ for smoothness `beta`, on a grid with `cells` along each of `dim` axes."""
 
     dim: int
     cells: int
@@ -38,53 +55,71 @@ class Elements(NamedTuple):
     @staticmethod
     def at(n: int, dim: int, hints: Hints) -> "Elements":
         """A grid that is finer than the scale that n samples resolve."""
-        beta = min(hints.working_beta, 2)
-        cells = (4 if dim == 1 else 1.5 * max(beta, 1)) * Hints(beta, dim).cells_per_axis(n)
-        return Elements(dim, min(math.ceil(cells), int(MAX_NODES ** (1 / dim)) - 1), beta)
+        beta = min(hints.working_beta, MAX_BETA)
+        refinement = REFINEMENT_ON_A_LINE if dim == 1 else REFINEMENT_PER_BETA * max(beta, 1)
+        cells = math.ceil(refinement * Hints(beta, dim).cells_per_axis(n))
+        most_cells = int(MAX_NODES ** (1 / dim)) - 1
+        return Elements(dim, min(cells, most_cells), beta)
 
     @property
     def mixing(self) -> np.ndarray:
-        """The matrix that turns hats into φ. Its first column gives the constant 1."""
+        """The matrix A with φ = Aᵀ (hats, ramps). Its first column gives the constant 1."""
         return _mixing(self)
 
     def entries(self, z: Any) -> tuple[Any, Any]:
-        """The indices and the values of the hats that are not zero, with a column for each point."""
-        xp, z = z.__array_namespace__(), z.T
+        """The indices and the values of the hats and ramps that can be non-zero at each point.
+
+        Both have a column for each point, and rows for dim + 1 hats and then 2 · dim ramps.
+        """
+        xp = z.__array_namespace__()
+        z = z.T
+        nodes_per_axis = self.cells + 1
         position = xp.clip(z, 0, 1) * self.cells
         corner = xp.clip(xp.floor(position), 0, self.cells - 1)
-        strides = xp.asarray((self.cells + 1) ** np.arange(self.dim)[::-1, None])
-        nodes, offsets = [xp.sum(corner.astype(int) * strides, axis=0)], position - corner
-        # The simplex of a point is a walk from the corner, along its largest offset first.
+        # A step along an axis raises a node's index by that axis's stride.
+        strides = xp.asarray(nodes_per_axis ** np.arange(self.dim)[::-1, None])
+        vertices = [xp.sum(corner.astype(int) * strides, axis=0)]
+        offsets = position - corner
+
+        # The vertices of the simplex around a point are reached from the lowest corner of its cell
+        # by one step along each axis, in decreasing order of the point's offsets from that corner.
         if self.dim > 1:
             order = xp.argsort(-offsets, axis=0)
-            offsets, strides = xp.take_along_axis(offsets, order, axis=0), strides[order, 0]
+            offsets = xp.take_along_axis(offsets, order, axis=0)
+            strides = strides[order, 0]
         for stride in strides:
-            nodes.append(nodes[-1] + stride)
-        outside = (self.cells + 1) ** self.dim + xp.arange(2 * self.dim)[:, None]
-        indices = xp.stack(nodes), xp.broadcast_to(outside, (2 * self.dim, z.shape[1]))
-        barycentric = 1 - offsets[:1], offsets[:-1] - offsets[1:], offsets[-1:]
-        values = *barycentric, xp.maximum(-z, 0), xp.maximum(z - 1, 0)
-        return xp.concatenate(indices), xp.concatenate(values)
+            vertices.append(vertices[-1] + stride)
+
+        ramp_indices = nodes_per_axis**self.dim + xp.arange(2 * self.dim)[:, None]
+        indices = [xp.stack(vertices), xp.broadcast_to(ramp_indices, (2 * self.dim, z.shape[1]))]
+        # The values of the hats are the point's barycentric coordinates in its simplex.
+        hats = [1 - offsets[:1], offsets[:-1] - offsets[1:], offsets[-1:]]
+        ramps = [xp.maximum(-z, 0), xp.maximum(z - 1, 0)]
+        return xp.concatenate(indices), xp.concatenate(hats + ramps)
 
     def moments(self, z: Any, y: Any = None, weights: Any = None) -> Moments:
         """The moments of φ(z). `weights` average to one."""
         index, value = self.entries(z)
         weighted = value / len(z) if weights is None else value * weights[None] / len(z)
-        mixing, size = self.mixing, len(self.mixing)
-        second = _add(index[:, None] * size + index[None], weighted[:, None] * value[None], size**2)
-        return Moments(
-            mixing.T @ second.reshape(size, size) @ mixing,
-            _add(index, weighted, size) @ mixing,
-            None if y is None else _add(index, weighted * y[None], size) @ mixing,
-        )
+        mixing = self.mixing
+        size = len(mixing)
+
+        # Each moment is summed over the hats and ramps, which are sparse, and then turned into φ's.
+        pair_index = index[:, None] * size + index[None]
+        products = _sum_by_index(pair_index, weighted[:, None] * value[None], size**2)
+        second = mixing.T @ products.reshape(size, size) @ mixing
+        first = _sum_by_index(index, weighted, size) @ mixing
+        cross = None if y is None else _sum_by_index(index, weighted * y[None], size) @ mixing
+        return Moments(second, first, cross)
 
     def evaluate(self, readout: np.ndarray, z: np.ndarray) -> np.ndarray:
-        """w·φ(z)."""
+        """w·φ(z), where w is `readout`."""
         index, value = self.entries(z)
         return np.sum((self.mixing @ readout)[index] * value, axis=0)
 
 
-def _add(index: Any, value: Any, size: int) -> Any:
+def _sum_by_index(index: Any, value: Any, size: int) -> Any:
+    """A vector whose entry i is the sum of the values with index i."""
     xp = value.__array_namespace__()
     if xp is np:
         return np.bincount(index.ravel(), value.ravel(), size)
@@ -94,25 +129,43 @@ def _add(index: Any, value: Any, size: int) -> Any:
 @functools.lru_cache(maxsize=16)
 def _mixing(elements: Elements) -> np.ndarray:
     dim, cells, beta = elements
-    k = np.arange(cells + 1)
-    # The modes of a free beam: like cosines, but with no bias towards a flat boundary.
-    slopes, bends = (np.diff(np.eye(cells + 1), order, axis=0) for order in (1, 2))
-    waves = np.linalg.eigh(bends.T @ bends + slopes.T @ slopes / cells**2)[1] * math.sqrt(cells + 1)
+    nodes = cells + 1
+    # The waves on one axis are the eigenvectors of a roughness penalty, smoothest first. They
+    # resemble cosines, but as the penalty is mostly on curvature they need not be flat at the ends.
+    first_differences = np.diff(np.eye(nodes), 1, axis=0)
+    second_differences = np.diff(np.eye(nodes), 2, axis=0)
+    curvature = second_differences.T @ second_differences
+    roughness = curvature + first_differences.T @ first_differences / cells**2
+    waves = np.linalg.eigh(roughness).eigenvectors * math.sqrt(nodes)  # Each has mean square one.
     waves[:, 0] = 1
-    squares = functools.reduce(np.add.outer, [(k / 2) ** 2] * dim).ravel()
-    inside = functools.reduce(np.kron, [waves] * dim) * (1 + squares) ** (-beta / 2)
-    return scipy.linalg.block_diag(inside, 2 * np.pi * np.eye(2 * dim))
+
+    # Wave k makes about k/2 cycles. A wave on the cube is a product of one wave from each axis.
+    frequencies = np.arange(nodes) / 2
+    squared_frequencies = functools.reduce(np.add.outer, [frequencies**2] * dim).ravel()
+    heights = (1 + squared_frequencies) ** (-beta / 2)
+    product_waves = functools.reduce(np.kron, [waves] * dim)
+    return scipy.linalg.block_diag(product_waves * heights, RAMP_SLOPE * np.eye(2 * dim))
 
 
 def least_squares_in_ball(second: np.ndarray, cross: np.ndarray, radius: float) -> np.ndarray:
-    """The w with ‖w‖ ≤ radius that minimises w·second·w − 2 w·cross."""
-    values, vectors = np.linalg.eigh(second)
-    values, along = np.maximum(values, 0), cross @ vectors
+    """The w with ‖w‖ ≤ radius that minimises w·second·w − 2 w·cross.
 
-    def excess(log_penalty: float) -> float:
-        return float(np.linalg.norm(along / (values + math.exp(log_penalty)))) - radius
+    It is the ridge solution (second + penalty · I)⁻¹ cross, with the least penalty that brings it
+    into the ball.
+    """
+    eigenvalues, eigenvectors = np.linalg.eigh(second)
+    eigenvalues = np.maximum(eigenvalues, 0)
+    rotated_cross = cross @ eigenvectors
 
-    low = math.log(1e-13 * values[-1])
-    if excess(low) > 0:
-        low = scipy.optimize.brentq(excess, low, math.log(2 * np.linalg.norm(along) / radius))
-    return vectors @ (along / (values + math.exp(low)))
+    def rotated_solution(log_penalty: float) -> np.ndarray:
+        return rotated_cross / (eigenvalues + math.exp(log_penalty))
+
+    def excess_norm(log_penalty: float) -> float:
+        return float(np.linalg.norm(rotated_solution(log_penalty))) - radius
+
+    log_penalty = math.log(SMALLEST_PENALTY * eigenvalues[-1])
+    if excess_norm(log_penalty) > 0:
+        # ‖w‖ ≤ ‖cross‖ / penalty, so at this penalty ‖w‖ is at most half the radius.
+        upper = math.log(2 * np.linalg.norm(rotated_cross) / radius)
+        log_penalty = scipy.optimize.brentq(excess_norm, log_penalty, upper)
+    return eigenvectors @ rotated_solution(log_penalty)

@@ -1,7 +1,7 @@
 """Theorem 3's estimator and its rivals.
 
-They differ in how they choose g. All then fit f in the same class F_n, so a difference in risk
-comes from the features alone.
+Each predicts with f ∘ g, and they differ in how they choose the feature map g from a class G. All
+then fit f in the same class F_n, so a difference in risk comes from the features alone.
 """
 
 import dataclasses
@@ -27,10 +27,47 @@ Form = Literal["exact", "adversarial"]
 DIVERGED = "diverged", "the adversary or the feature map blew up"
 COLLAPSED = "collapsed", "g maps most of the source to nearly one point or one line"
 
+COLLAPSED_DEVIATION = 0.02
+"""g has collapsed if its features, scaled to the unit cube, have a standard deviation below this
+in some direction. That of uniform features is 0.29."""
+DIVERGED_PAYOFF = 1e3
+"""Training has blown up if the mean payoff is this large, although y has variance one."""
+SMALLEST_IMPORTANCE_WEIGHT = 1e-3
+"""A density ratio fitted by least squares can be negative, but a weight must be positive."""
+CLASSIFIER_PENALTY = 1e-3
+"""A ridge penalty for DANN's score, as the matrix of moments is singular where cells are empty."""
+FEWEST_LABELS = 4
+"""The correction has two unpenalised coefficients, and needs some labels beyond those."""
+
+# The settings of adversarial training are tuned. More steps and wider networks fit better and take
+# longer. Higher learning rates move g further and leave it noisier.
+BASE_STEPS = 1000
+SAMPLES_PER_EXTRA_STEP = 8
+SCREENING_STEPS = 400
+"""The most steps for each random start, before the best one is trained at length."""
+NARROW_WIDTH = 32
+WIDE_WIDTH = 64
+NARROW_UP_TO = 128
+"""The networks are narrow while the sample supports at most this many parameters."""
+NETWORK_LEARNING_RATE = 2e-2
+SHIFT_LEARNING_RATE = 8e-3
+"""In standard deviations of x, because a shift has the units of x."""
+REFINING_SLOWDOWN = 4
+"""Divides the learning rate of a g that starts well: a screened network, or a translation."""
+FEWEST_PADDED_ROWS = 2**14
+"""Samples are padded to a power of two, and at least to this, so that sizes share compilations."""
+
+# Bounds on the norm of each of the adversary's layers, which are tuned as well. A higher bound lets
+# it detect finer differences between the domains, and lets a squared payoff grow larger. DANN's
+# payoff is a log-likelihood, which is at most zero whatever the bound.
+DISCREPANCY_LAYER_NORM = 3.0
+MDD_LAYER_NORM = 12.0
+DANN_LAYER_NORM = 100.0
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Method(Estimator):
-    """An estimator for adaptation. It is handed only what these two members declare."""
+    """An estimator for adaptation. It sees g₀ or target labels only if it declares so below."""
 
     setting: ClassVar[str] = "adaptation"
     knows_features: ClassVar[bool] = False
@@ -74,28 +111,42 @@ class FeatureMethod(Method):
         return model
 
     def estimate(self, key: PRNGKeyArray, data: Observed, hints: Hints) -> Fit:
-        x, y, target_x = (np.asarray(array, np.float64) for array in data[:3])
+        x = np.asarray(data.x, np.float64)
+        y = np.asarray(data.y, np.float64)
+        target_x = np.asarray(data.target_x, np.float64)
         data = data._replace(x=x, y=y, target_x=target_x, family=self.family or data.family)
-        unit = float(y.std()) or 1.0
-        scaled = dataclasses.replace(self, radius=self.radius / unit if self.radius else RADIUS)
-        g = scaled.choose(key, data._replace(y=(y - y.mean()) / unit), hints)
+
+        # g is chosen for a standardised y, so Λ is converted to the same units.
+        deviation = float(y.std()) or 1.0
+        radius = self.radius / deviation if self.radius else RADIUS
+        standardised = data._replace(y=(y - y.mean()) / deviation)
+        g = dataclasses.replace(self, radius=radius).choose(key, standardised, hints)
         if g is None or not all(np.isfinite(g(each)).all() for each in (x, target_x)):
             return Fit(lambda x: np.full(len(x), np.nan), faults={DIVERGED: True})
+
         model = self.refit(Adapted.fit(g, data, hints, self.c_d, self.radius), data)
-        thinnest = np.linalg.eigvalsh(np.atleast_2d(np.cov(model.features(x).T)))[0]
-        collapsed = isinstance(g, FeatureNetwork) and thinnest < 0.02**2
+        covariance = np.atleast_2d(np.cov(model.features(x).T))
+        least_variance = np.linalg.eigvalsh(covariance)[0]
+        collapsed = isinstance(g, FeatureNetwork) and least_variance < COLLAPSED_DEVIATION**2
         return Fit(model, {"train_loss": np.mean((model(x) - y) ** 2)}, {COLLAPSED: collapsed})
 
     def cost(self, n: int, dim: int, hints: Hints) -> float:
-        return (0.1 + 1e-5 * n) * hints.dim**2 * (1 if dim == hints.dim else 5)
+        """A rough guess of the seconds. It is higher if g must also reduce the dimension."""
+        seconds = (0.1 + 1e-5 * n) * hints.dim**2
+        search_factor = 1 if dim == hints.dim else 5
+        return seconds * search_factor
 
     def memory(self, n: int, dim: int, hints: Hints) -> float:
-        return 2e8 + 200.0 * n * (3 * hints.dim + 1) ** 2
+        """A rough guess of the bytes. Moments hold a product for each pair of a point's entries."""
+        fixed_bytes = 2e8
+        bytes_per_product = 200.0
+        entries = 3 * hints.dim + 1  # See `Elements.entries`.
+        return fixed_bytes + bytes_per_product * n * entries**2
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Oracle(FeatureMethod):
-    """Knows g₀."""
+    """Is given the true feature map g₀, and fits only f."""
 
     kind = "oracle"
     knows_features = True
@@ -115,7 +166,8 @@ class SourceOnly(FeatureMethod):
     def choose(self, key: PRNGKeyArray, data: Observed, hints: Hints) -> Any:
         if data.family != "network":
             return Identity()
-        return search.best_network(key, (data.x, data.y, data.x), hints, 1.0, 0.0)
+        # The source stands in for the target, and a radius of zero removes d̂ from the objective.
+        return search.best_network(key, (data.x, data.y, data.x), hints, c=1.0, radius=0.0)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -125,9 +177,17 @@ class ImportanceWeighting(SourceOnly):
     kind = "importance-weighting"
 
     def refit(self, model: Adapted, data: Observed) -> Adapted:
-        z, y, source = model.features(data.x), data.y - model.offset, model.source.second
-        ratio = np.linalg.solve(source + np.eye(len(source)) / np.sqrt(len(y)), model.target.first)
-        weights = np.maximum(model.elements.evaluate(ratio, z), 1e-3)
+        """Refits f with the weights r = v·φ, where v = (mean_S φ φᵀ + I/√n)⁻¹ mean_T φ.
+
+        That v minimises mean_S r² − 2 mean_T r + ‖v‖²/√n. Up to a constant, the first two terms
+        estimate the squared error of r as the ratio of the target's density to the source's.
+        """
+        z = model.features(data.x)
+        y = data.y - model.offset
+        second = model.source.second
+        penalised = second + np.eye(len(second)) / np.sqrt(len(y))
+        ratio_readout = np.linalg.solve(penalised, model.target.first)
+        weights = np.maximum(model.elements.evaluate(ratio_readout, z), SMALLEST_IMPORTANCE_WEIGHT)
         weights /= weights.mean()
         moments = model.elements.moments(z, y, weights)
         return model.with_readout(solve(moments, y, weights), moments, strict=bool(self.radius))
@@ -154,42 +214,58 @@ class AdversarialMethod(FeatureMethod):
             checks.whole("steps", self.steps, 1, checks.MAX_STEPS)
 
     def divergence(self, source: Moments, target: Moments) -> float:
-        """The value of its game in F_n, by which it chooses among its own restarts."""
-        return from_moments(source.second, target.second, self.constant, self.radius or RADIUS)
+        """The highest payoff of an adversary in F_n, by which it chooses among its own starts."""
+        return from_moments(source.second, target.second, self.source_weight, self.radius or RADIUS)
 
     @property
-    def constant(self) -> float:
+    def source_weight(self) -> float:
         """The weight of the source in its payoff."""
         return self.c_d
 
+    def _steps_at(self, n: int) -> int:
+        return self.steps or BASE_STEPS + n // SAMPLES_PER_EXTRA_STEP
+
     def _train_features(
-        self, key: PRNGKeyArray, data: Observed, hints: Hints, payoff: Any, bound: float
+        self, key: PRNGKeyArray, data: Observed, hints: Hints, payoff: Any, layer_norm: float
     ) -> Any:
-        """`bound` limits the norm of each of the adversary's layers."""
+        """g, or None if training blows up. `layer_norm` bounds each of the adversary's layers."""
         if data.family == "identity":
             return Identity()
-        n, (for_starts, for_game) = len(data.y), jax.random.split(key)
-        padded = [array[np.arange(2 ** max(14, (n - 1).bit_length())) % n] for array in data[:3]]
-        width, steps = 32 if hints.parameters(n) <= 128 else 64, self.steps or 1000 + n // 8
-        rate = 2e-2 if data.family == "network" else 8e-3 * data.x.std(axis=0).mean()
+        for_starts, for_training = jax.random.split(key)
+        n = len(data.y)
+        samples = data.x, data.y, data.target_x
+        rows = max(FEWEST_PADDED_ROWS, 2 ** (n - 1).bit_length())
+        padded = [array[np.arange(rows) % n] for array in samples]
+        width = NARROW_WIDTH if hints.parameters(n) <= NARROW_UP_TO else WIDE_WIDTH
+        steps = self._steps_at(n)
+        if data.family == "network":
+            learning_rate = NETWORK_LEARNING_RATE
+        else:
+            learning_rate = SHIFT_LEARNING_RATE * data.x.std(axis=0).mean()
 
-        def train(g: Any, scouting: bool) -> Any:
-            length = min(steps, 400) if scouting else steps
-            numbers = map(
-                float, (self.constant, self.weight, bound, rate if scouting else rate / 4)
+        def train(g: Any, screening: bool) -> Any:
+            settings = adversary.Settings(
+                n=n,
+                steps=min(steps, SCREENING_STEPS) if screening else steps,
+                c=float(self.source_weight),
+                weight=float(self.weight),
+                radius=layer_norm,
+                feature_rate=float(
+                    learning_rate if screening else learning_rate / REFINING_SLOWDOWN
+                ),
             )
-            settings = adversary.Settings(n, length, *numbers)
-            g, value = jax.device_get(
-                adversary.train_adversarially(payoff, width, for_game, g, padded, settings)
+            g, mean_payoff = jax.device_get(
+                adversary.train_adversarially(payoff, width, for_training, g, padded, settings)
             )
-            return g if abs(value) < 1e3 else None
+            return g if abs(mean_payoff) < DIVERGED_PAYOFF else None
 
         if data.family == "network":
-            return search.from_many_starts(for_starts, data[:3], hints, train, self.divergence)
-        return train(Shift.between(data.x, data.target_x), False)
+            return search.from_many_starts(for_starts, samples, hints, train, self.divergence)
+        return train(Shift.between(data.x, data.target_x), screening=False)
 
     def cost(self, n: int, dim: int, hints: Hints) -> float:
-        return super().cost(n, dim, hints) + 1.5e-4 * (self.steps or 1000 + n // 8)
+        seconds_per_step = 1.5e-4
+        return super().cost(n, dim, hints) + seconds_per_step * self._steps_at(n)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -213,9 +289,12 @@ class Discrepancy(AdversarialMethod):
 
     def choose(self, key: PRNGKeyArray, data: Observed, hints: Hints) -> Any:
         if self.form == "adversarial" or data.family == "identity":
-            return self._train_features(key, data, hints, adversary.pair_payoff, 3.0)
+            return self._train_features(
+                key, data, hints, adversary.pair_payoff, DISCREPANCY_LAYER_NORM
+            )
         if data.family == "network":
-            return search.best_network(key, data[:3], hints, self.c_d, self.radius or RADIUS)
+            samples = data.x, data.y, data.target_x
+            return search.best_network(key, samples, hints, self.c_d, self.radius or RADIUS)
         mirrors = (False, True) if data.family == "reflection" else (False,)
         return search.best_shift(data.x, data.target_x, hints, self.c_d, mirrors)
 
@@ -228,12 +307,18 @@ class DANN(AdversarialMethod):
     weight: float = 10.0
 
     def divergence(self, source: Moments, target: Moments) -> float:
-        """The best classifier's gain in log-likelihood, to second order."""
-        gap, pooled = target.first - source.first, (source.second + target.second) / 2
-        return self.weight / 4 * gap @ np.linalg.solve(pooled + 1e-3 * np.eye(len(gap)), gap)
+        """`weight` times the best classifier's gain in log-likelihood, to second order.
+
+        For log odds v·φ the gain is −v·δ/2 − vᵀMv/4, where δ = mean_T φ − mean_S φ and M averages
+        the two domains' second moments. Its maximum over v is δᵀM⁻¹δ/4.
+        """
+        difference = target.first - source.first
+        pooled = (source.second + target.second) / 2
+        penalised = pooled + CLASSIFIER_PENALTY * np.eye(len(difference))
+        return self.weight / 4 * difference @ np.linalg.solve(penalised, difference)
 
     def choose(self, key: PRNGKeyArray, data: Observed, hints: Hints) -> Any:
-        return self._train_features(key, data, hints, adversary.dann_payoff, 100.0)
+        return self._train_features(key, data, hints, adversary.dann_payoff, DANN_LAYER_NORM)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -252,10 +337,10 @@ class MDD(AdversarialMethod):
         checks.real("margin", self.margin, 1)
 
     def choose(self, key: PRNGKeyArray, data: Observed, hints: Hints) -> Any:
-        return self._train_features(key, data, hints, adversary.mdd_payoff, 12.0)
+        return self._train_features(key, data, hints, adversary.mdd_payoff, MDD_LAYER_NORM)
 
     @property
-    def constant(self) -> float:
+    def source_weight(self) -> float:
         return self.margin
 
 
@@ -275,18 +360,18 @@ class SemiSupervised(Discrepancy):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.labels is not None:
-            checks.whole("labels", self.labels, 4)
+            checks.whole("labels", self.labels, FEWEST_LABELS)
 
     def labels_at(self, n: int) -> int:
-        return min(self.labels or max(n // 4, 4), n)
+        return min(self.labels or max(n // 4, FEWEST_LABELS), n)
 
     def refit(self, model: Adapted, data: Observed) -> Adapted:
         y = np.asarray(data.target_y, np.float64) - model.offset
         moments = model.elements.moments(model.features(data.target_x[: len(y)]), y)
+        # The source's f joins the regressors just after the constant. Neither is penalised.
         basis = np.insert(np.eye(len(model.readout)), 1, model.readout, axis=1)
         extended = moments._replace(
             second=basis.T @ moments.second @ basis, cross=moments.cross @ basis
         )
-        return model.with_readout(
-            basis @ solve(extended, y, free=2), moments, strict=bool(self.radius)
-        )
+        readout = basis @ solve(extended, y, free=2)
+        return model.with_readout(readout, moments, strict=bool(self.radius))

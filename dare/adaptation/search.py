@@ -1,8 +1,11 @@
-"""The search for g."""
+"""The search for the feature map g, among translations or among networks.
+
+Throughout, `samples` are the source's x, its y standardised to variance one, and the target's x.
+`c` is C_d, the weight of the source in the discrepancy d̂, and `radius` is the bound Λ of F_n.
+"""
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -19,8 +22,32 @@ from dare.adaptation.maps import FeatureNetwork, Shift, into_cube
 from dare.core.hints import Hints
 from dare.runtime.devices import full_precision
 
+# The search among translations.
+NEGLIGIBLE_DISCREPANCY = 1e-15
+"""All smaller values of d̂ count as equal, so that rounding error is not taken for progress."""
+SHIFT_TOLERANCE = 0.2
+"""The precision of a shift, in units of range / n, the mean spacing of the source's points."""
+EVALUATIONS_PER_AXIS = 40
+"""The budget of the Nelder-Mead search. Each evaluation passes over the whole target sample."""
+
+# The search among networks. These are tuned, and trade its time against the quality of its optimum.
 STARTS = 6
-SCOUT_ROWS = 1024
+"""The random starts. Each is trained briefly, which is called screening, and the best at length."""
+SCREENING_ROWS = 1024
+"""The points that screening uses, and that rank the inputs by their influence."""
+SUBSET_SIZES = 6
+"""How many numbers of inputs to try, spaced geometrically."""
+ROW_GROWTH = 4
+"""The ratio between successive row counts for which the descent is compiled."""
+ROWS_PER_GRID_SAMPLE = 8
+MAX_GRID_SAMPLE = 2048
+"""Each step decomposes a matrix of moments, so descent uses the grid of a smaller sample size."""
+ADAM_B2 = 0.95
+"""The descents are short, so Adam must forget the size of old gradients sooner than by default."""
+MAX_GRADIENT_NORM = 1.0
+"""Gradients are clipped, so that one large gradient cannot dominate Adam's averages."""
+RIDGE_PENALTY = 4
+"""Divided by n, the penalty on ‖w‖² in the search. It trades the variance of f for bias."""
 
 
 def best_shift(
@@ -29,108 +56,141 @@ def best_shift(
     """The translation with the least d̂. It does not move the source, so the loss plays no part.
 
     d̂ can be zero for many shifts. The search starts where the two bounding boxes share their
-    centre, and moves only for a strictly lower d̂, which breaks the tie.
+    centre, or where the means match if d̂ is lower there. It moves only for a strictly lower d̂,
+    which breaks the tie. `mirrors` lists whether to search without mirroring x₁, with it, or both.
     """
-    elements = Elements.at(len(source), source.shape[1], hints)
-    second, extent = elements.moments(into_cube(source, source)).second, np.ptp(source, axis=0)
+    n, dim = source.shape
+    elements = Elements.at(n, dim, hints)
+    source_second = elements.moments(into_cube(source, source)).second
+    ranges = np.ptp(source, axis=0)
 
-    def search(start: Shift) -> tuple[float, Shift]:
-        signed = start.signs * target
+    def search(matched_means: Shift) -> tuple[float, Shift]:
+        signed = matched_means.signs * target
 
         def objective(shift: np.ndarray) -> float:
-            moved = elements.moments(into_cube(signed - shift, source)).second
-            # An overhang δ costs δ³; rounding must not count as an improvement.
-            return max(from_moments(second, moved, c, 0.5), 1e-15) ** (1 / 3)
+            target_second = elements.moments(into_cube(signed - shift, source)).second
+            # Λ only scales d̂, and Λ = ½ makes its factor 4Λ² one.
+            discrepancy = from_moments(source_second, target_second, c, radius=0.5)
+            # A target that extends δ beyond the source has a d̂ of order δ³, so this is of order δ.
+            return max(discrepancy, NEGLIGIBLE_DISCREPANCY) ** (1 / 3)
 
-        centred = (
+        matched_boxes = (
             signed.min(axis=0) + signed.max(axis=0) - source.min(axis=0) - source.max(axis=0)
         ) / 2
-        first = min(centred, start.shift, key=objective)
-        simplex = first + np.vstack([0 * extent, np.diag(extent)]) / np.sqrt(len(source))
+        start = min(matched_boxes, matched_means.shift, key=objective)
+        # The first steps are range / √n, the order of a sample mean's error.
+        first_steps = np.vstack([np.zeros_like(ranges), np.diag(ranges)]) / np.sqrt(n)
         options = {
-            "initial_simplex": simplex,
-            "xatol": 0.2 * extent.min() / len(source),
+            "initial_simplex": start + first_steps,
+            "xatol": SHIFT_TOLERANCE * ranges.min() / n,
             "fatol": np.inf,
+            "maxfev": EVALUATIONS_PER_AXIS * dim,
         }
-        found = scipy.optimize.minimize(
-            objective, first, method="Nelder-Mead", options=options | {"maxfev": 40 * len(first)}
-        )
-        shift = found.x if found.fun < objective(first) else first
-        return found.fun, dataclasses.replace(start, shift=shift)
+        found = scipy.optimize.minimize(objective, start, method="Nelder-Mead", options=options)
+        shift = found.x if found.fun < objective(start) else start
+        return found.fun, dataclasses.replace(matched_means, shift=shift)
 
-    return min(
-        (search(Shift.between(source, target, m)) for m in mirrors), key=lambda pair: pair[0]
-    )[1]
+    results = [search(Shift.between(source, target, mirrored)) for mirrored in mirrors]
+    _, best = min(results, key=lambda result: result[0])
+    return best
 
 
-def _fit_terms(
+def _loss_and_moments(
     g: FeatureNetwork, samples: Any, elements: Elements, n: Any
 ) -> tuple[Any, Moments, Moments]:
-    """min over f of the source loss, for a y of variance one, and the moments of both samples."""
+    """The least penalised source loss over f, and the moments of the source and of the target.
+
+    At the ridge solution w that loss is mean y² − w · mean(y φ), and here mean y² is one.
+    """
     x, y, target_x = samples
     z = g(x)
     source = elements.moments(into_cube(z, z), y)
     xp = z.__array_namespace__()
-    readout = xp.linalg.solve(source.second + 4 / n * xp.eye(len(source.cross)), source.cross)
-    return 1 - readout @ source.cross, source, elements.moments(into_cube(g(target_x), z))
+    penalised = source.second + RIDGE_PENALTY / n * xp.eye(len(source.cross))
+    readout = xp.linalg.solve(penalised, source.cross)
+    loss = 1 - readout @ source.cross
+    target = elements.moments(into_cube(g(target_x), z))
+    return loss, source, target
 
 
-def _penalty(source: Moments, target: Moments, c: Any, radius: Any) -> Any:
+def _discrepancy_with_tie_break(source: Moments, target: Moments, c: Any, radius: Any) -> Any:
     """d̂(g) plus a tie-break, as for C_d > 1 d̂ is zero on a whole neighbourhood of g₀.
 
-    The tie-break is sup (mean_T − mean_S)²(f − f′). At g₀ it is of order 1/n, below the rate.
+    The tie-break is the supremum over F_n of (mean_T (f − f′) − mean_S (f − f′))², which equals
+    4Λ² ‖mean_T φ − mean_S φ‖². At g₀ it is of order 1/n, below the rate.
     """
     tie_break = 4 * radius**2 * ((target.first - source.first) ** 2).sum()
     return from_moments(source.second, target.second, c, radius) + tie_break
 
 
 class _Stage(NamedTuple):
-    """A descent: Λ grows from `softness` times its value, and the hidden layer may be frozen."""
+    """The settings of one gradient descent.
+
+    Attributes:
+        learning_rate: Its first value, from which it falls linearly to zero.
+        radius_share: The share of Λ at the start. It grows geometrically to its square root.
+        network_gradient_scale: Multiplies the gradient of g's ReLU part. Zero keeps g linear.
+    """
 
     steps: int
-    rate: float
-    softness: float
-    hidden: float
+    learning_rate: float
+    radius_share: float
+    network_gradient_scale: float
 
 
-SCOUT, REFINE = _Stage(120, 0.1, 0.05, 0.0), _Stage(60, 0.02, 1.0, 1.0)
+# Screening takes long steps to explore from a random start, and refining takes short ones.
+SCREEN = _Stage(steps=120, learning_rate=0.1, radius_share=0.05, network_gradient_scale=0.0)
+REFINE = _Stage(steps=60, learning_rate=0.02, radius_share=1.0, network_gradient_scale=1.0)
 
 
 @functools.partial(jax.jit, static_argnums=2)
 def _descend(
-    g: FeatureNetwork, samples: Any, elements: Elements, numbers: Any, stage: _Stage
+    g: FeatureNetwork,
+    samples: Any,
+    elements: Elements,
+    n: float,
+    c: float,
+    radius: float,
+    stage: _Stage,
 ) -> FeatureNetwork:
-    adam = optax.adam(lambda t: stage.rate * (1 - t / stage.steps), b2=0.95)
-    optimizer, (n, c, radius) = optax.chain(optax.clip_by_global_norm(1.0), adam), numbers
+    """Runs Adam on source loss plus d̂ and its tie-break, with all of `samples` at every step."""
+    adam = optax.adam(lambda t: stage.learning_rate * (1 - t / stage.steps), b2=ADAM_B2)
+    optimizer = optax.chain(optax.clip_by_global_norm(MAX_GRADIENT_NORM), adam)
 
     def objective(g: FeatureNetwork, radius: Array) -> Array:
-        loss, source, target = _fit_terms(g, samples, elements, n)
-        return loss + _penalty(source, target, c, radius)
+        loss, source, target = _loss_and_moments(g, samples, elements, n)
+        return loss + _discrepancy_with_tie_break(source, target, c, radius)
 
     def step(t: Array, carry: tuple[FeatureNetwork, Any]) -> tuple[FeatureNetwork, Any]:
         g, state = carry
+        current_radius = radius * stage.radius_share ** (1 - t / stage.steps / 2)
         with full_precision():
-            gradient = jax.grad(objective)(g, radius * stage.softness ** (1 - t / stage.steps / 2))
-        gradient = dataclasses.replace(
-            gradient, network=optax.tree.scale(stage.hidden, gradient.network)
-        )
+            gradient = jax.grad(objective)(g, current_radius)
+        network_gradient = optax.tree.scale(stage.network_gradient_scale, gradient.network)
+        gradient = dataclasses.replace(gradient, network=network_gradient)
         updates, state = optimizer.update(gradient, state)
         return optax.apply_updates(g, updates), state
 
-    return lax.fori_loop(0, stage.steps, step, (g, optimizer.init(g)))[0]
+    g, _ = lax.fori_loop(0, stage.steps, step, (g, optimizer.init(g)))
+    return g
 
 
-def _simpler(g: FeatureNetwork, x: np.ndarray, fewest: int) -> list[FeatureNetwork]:
-    """g, and copies that read only the inputs that move it most."""
+def _with_fewer_inputs(g: FeatureNetwork, x: np.ndarray, fewest: int) -> list[FeatureNetwork]:
+    """g, and copies that read only its most influential inputs, down to `fewest` of them.
 
-    def reading(inputs: np.ndarray) -> FeatureNetwork:
-        return dataclasses.replace(g, scale=g.scale * inputs)
+    The influence of an input is the mean absolute change in g(x) when g ignores it.
+    """
 
-    dim, x = x.shape[1], x[:SCOUT_ROWS]
-    influence = [np.abs(g(x) - reading(np.arange(dim) != i)(x)).mean() for i in range(dim)]
-    place = np.argsort(np.argsort(np.negative(influence)))
-    counts = np.unique(np.geomspace(fewest, max(int(np.count_nonzero(g.scale)), fewest), 6).round())
-    return [reading(place < count) for count in counts]
+    def restricted_to(selected: np.ndarray) -> FeatureNetwork:
+        return dataclasses.replace(g, scale=np.where(selected, g.scale, 0))
+
+    x = x[:SCREENING_ROWS]
+    inputs = np.arange(x.shape[1])
+    influence = np.array([np.abs(g(x) - restricted_to(inputs != i)(x)).mean() for i in inputs])
+    rank = np.argsort(np.argsort(-influence))
+    most = max(int(np.count_nonzero(g.scale)), fewest)
+    counts = np.unique(np.geomspace(fewest, most, SUBSET_SIZES).round())
+    return [restricted_to(rank < count) for count in counts]
 
 
 def from_many_starts(
@@ -142,28 +202,38 @@ def from_many_starts(
 ) -> FeatureNetwork | None:
     """The search for a network g that every method shares, each with its own training and score.
 
-    `train(g, scouting)` briefly trains each random start, and then the best one at length; it
-    gives None on divergence. The score is the source loss plus `divergence`. Among maps whose
-    scores differ by less than the rate, the one that reads the fewest inputs is taken.
+    `train(g, screening)` briefly trains each random start, and then the best one at length. It
+    gives None if training blows up, and so does the search if that leaves it without a result.
+
+    The score is the source loss, plus the `divergence` between the domains, plus n^(−2β/(2β+d)) for
+    each input that g reads. So among maps whose scores otherwise differ by less than the rate,
+    the one that reads the fewest inputs is taken.
     """
-    x, n = samples[0], len(samples[0])
+    x = samples[0]
+    n = len(x)
     elements = Elements.at(n, hints.dim, hints)
 
     def score(g: FeatureNetwork) -> float:
-        loss, source, target = _fit_terms(g, samples, elements, n)
-        return (
-            loss + divergence(source, target) + np.count_nonzero(g.scale) * hints.parameters(n) / n
-        )
+        loss, source, target = _loss_and_moments(g, samples, elements, n)
+        input_penalty = np.count_nonzero(g.scale) * hints.parameters(n) / n
+        return loss + divergence(source, target) + input_penalty
 
-    def candidates(g: FeatureNetwork | None) -> list[FeatureNetwork]:
-        sound = g is not None and all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(g))
-        return _simpler(g, x, hints.dim) if g is not None and sound else []
+    def candidates(start: FeatureNetwork, *, screening: bool) -> list[FeatureNetwork]:
+        g = train(start, screening)
+        if g is None or not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(g)):
+            return []
+        return _with_fewer_inputs(g, x, hints.dim)
 
-    starts = (FeatureNetwork.start(k, x, hints.dim) for k in jax.random.split(key, STARTS))
-    scouted = [each for start in starts for each in candidates(train(start, True))]
-    best = min(scouted, key=score, default=None)
-    refined = [] if best is None else candidates(train(best, False))
-    return min(best, *refined, key=score) if best is not None and refined else None
+    screened = []
+    for start_key in jax.random.split(key, STARTS):
+        screened += candidates(FeatureNetwork.start(start_key, x, hints.dim), screening=True)
+    if not screened:
+        return None
+    best = min(screened, key=score)
+    refined = candidates(best, screening=False)
+    if not refined:
+        return None
+    return min([best, *refined], key=score)
 
 
 def best_network(
@@ -172,18 +242,21 @@ def best_network(
     """Gradient descent on source loss plus d̂, with f solved exactly at every step.
 
     d̂ dwarfs the source loss, so the starts run as linear maps under a smaller Λ, on a part of the
-    sample. A zero `radius` leaves the source loss alone.
+    sample. With a `radius` of zero d̂ vanishes, and only the source loss is minimised.
     """
     n = len(samples[0])
 
-    def train(g: FeatureNetwork, scouting: bool) -> FeatureNetwork:
-        # Repeating rows to a few fixed counts lets sizes share their compilations.
-        rows = SCOUT_ROWS * 4 ** (0 if scouting else max(0, math.ceil(math.log(n / SCOUT_ROWS, 4))))
-        tiled = tuple(array[np.arange(rows) % n] for array in samples)
-        grid = Elements.at(min(rows // 8, 2048), hints.dim, hints)
-        numbers = float(n), float(c), float(radius)
-        return jax.device_get(_descend(g, tiled, grid, numbers, SCOUT if scouting else REFINE))
+    def train(g: FeatureNetwork, screening: bool) -> FeatureNetwork:
+        # Repeating rows up to one of a few fixed counts lets sample sizes share their compilations.
+        rows = SCREENING_ROWS
+        while not screening and rows < n:
+            rows *= ROW_GROWTH
+        repeated = tuple(array[np.arange(rows) % n] for array in samples)
+        grid_sample = min(rows // ROWS_PER_GRID_SAMPLE, MAX_GRID_SAMPLE)
+        elements = Elements.at(grid_sample, hints.dim, hints)
+        stage = SCREEN if screening else REFINE
+        g = _descend(g, repeated, elements, float(n), float(c), float(radius), stage)
+        return jax.device_get(g)
 
-    return from_many_starts(
-        key, samples, hints, train, functools.partial(_penalty, c=c, radius=radius)
-    )
+    divergence = functools.partial(_discrepancy_with_tie_break, c=c, radius=radius)
+    return from_many_starts(key, samples, hints, train, divergence)
