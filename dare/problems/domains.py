@@ -1,4 +1,8 @@
-"""The adaptation scenarios. Each knows its g₀, f_s and f_t."""
+"""The adaptation scenarios.
+
+In each, the regression function is f_s ∘ g₀ in the source domain and f_t ∘ g₀ in the target domain.
+The true feature map g₀ takes the d inputs to d_g features.
+"""
 
 import dataclasses
 import math
@@ -18,6 +22,22 @@ from dare.problems.series import rough_levels
 from dare.theory import minimax_exponent
 
 MAX_FEATURE_DIM = 4
+"""The methods fit f on a grid over the features, whose size is exponential in d_g."""
+
+TARGET_DISTANCE = 2
+"""The mean distance along x₁ by which a translated target lies from the source."""
+MIDDLE_OF_GAP = 1.25
+"""Along x₁ the source ends at 1, and a translated target starts at 1.5 or later."""
+
+# How the misleading coordinates of `Nuisance` depend on the signal. The signs are opposite, so what
+# is learnt from them in the source is wrong in the target. With the noise, both stay inside [0, 1].
+NUISANCE_SOURCE_SLOPE = 0.2
+NUISANCE_TARGET_SLOPE = -0.45
+NUISANCE_NOISE = 0.001
+"""The half-width of their noise. It is small, so that they predict y as well as the features do."""
+
+SMALLEST_DISCRIMINANT = 1e-30
+"""Prevents 0/0 in `CovariateShift` when the ratio is unbounded and a uniform draw is exactly 0."""
 
 
 def _uniform(key: PRNGKeyArray, *shape: int) -> np.ndarray:
@@ -44,36 +64,47 @@ class _HolderScenario(Scenario):
         object.__setattr__(self, "feature_dim", feature_dim if feature_dim < dim else None)
 
     def _dimensions(self) -> tuple[int, int]:
+        """d and d_g, with the defaults filled in."""
         if self.dim and self.feature_dim and self.dim != self.feature_dim:
             raise InputError(f"{self.kind} has dim = feature_dim; give one of them")
-        return (self.dim or self.feature_dim or 1,) * 2
+        dim = self.dim or self.feature_dim or 1
+        return dim, dim
 
     @property
     def hints(self) -> Hints:
         return Hints(self.beta, self.feature_dim or self.inputs)
 
     def _outer(self, key: PRNGKeyArray, radius: float | None = None) -> Function:
+        """A random β-smooth function of the features."""
         return rough_levels(self.beta, self.hints.dim, radius).draw(key)
 
-    def _moved(
+    def _translated(
         self, key: PRNGKeyArray, source: Function, target: Function, mirrored: bool
     ) -> Truth:
-        """The unit cube, and a copy shifted by 1.5 to 2.5 along x₁ and up to ½ along the rest."""
+        """The unit cube, and a copy shifted by 1.5 to 2.5 along x₁ and up to ½ along the rest.
+
+        `source` is f_s and `target` is f_t. g₀ moves the copy back.
+        """
         dim = self.inputs
         shift = _uniform(key, dim) - 0.5
-        shift[0] += 2 + mirrored
-        signs = np.where(np.arange(dim) == 0, -1 if mirrored else 1, 1).astype(shift.dtype)
+        signs = np.ones_like(shift)
+        if mirrored:
+            # Mirroring takes x₁ to [−1, 0], so the copy must move one further to the same place.
+            signs[0] = -1
+            shift[0] += TARGET_DISTANCE + 1
+        else:
+            shift[0] += TARGET_DISTANCE
 
         def features(x: Any) -> np.ndarray:
             x = np.asarray(x)
-            return np.where(x[:, :1] > 1.25, signs * (x - shift), x)
+            return np.where(x[:, :1] > MIDDLE_OF_GAP, signs * (x - shift), x)
 
         return Truth(
-            lambda key, n: _uniform(key, n, dim),
-            lambda key, n: signs * _uniform(key, n, dim) + shift,
-            lambda x: source(features(x)),
-            lambda x: target(features(x)),
-            features,
+            source=lambda key, n: _uniform(key, n, dim),
+            target=lambda key, n: signs * _uniform(key, n, dim) + shift,
+            source_function=lambda x: source(features(x)),
+            target_function=lambda x: target(features(x)),
+            features=features,
         )
 
 
@@ -87,7 +118,7 @@ class Translation(_HolderScenario):
     def truth(self, key: PRNGKeyArray) -> Truth:
         for_outer, for_shift = jax.random.split(key)
         outer = self._outer(for_outer)
-        return self._moved(for_shift, outer, outer, mirrored=False)
+        return self._translated(for_shift, outer, outer, mirrored=False)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -103,7 +134,7 @@ class Mirror(_HolderScenario):
     def truth(self, key: PRNGKeyArray) -> Truth:
         for_outer, for_shift, for_coin = jax.random.split(key, 3)
         outer = self._outer(for_outer)
-        return self._moved(for_shift, outer, outer, mirrored=bool(_uniform(for_coin) < 0.5))
+        return self._translated(for_shift, outer, outer, mirrored=bool(_uniform(for_coin) < 0.5))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -136,7 +167,7 @@ class Impossible(_HolderScenario):
         def outer(z: Any) -> np.ndarray:
             return 2 * self.radius / 3 + np.asarray(rough(z))
 
-        return self._moved(for_shift, outer, lambda z: self.world * outer(z), mirrored=False)
+        return self._translated(for_shift, outer, lambda z: self.world * outer(z), mirrored=False)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -165,11 +196,13 @@ class Nuisance(_HolderScenario):
 
     def truth(self, key: PRNGKeyArray) -> Truth:
         for_outer, for_places = jax.random.split(key)
-        outer, order = self._outer(for_outer), np.argsort(_uniform(for_places, self.inputs))
-        true, misleading = order[: self.hints.dim], order[self.hints.dim :]
+        outer = self._outer(for_outer)
+        order = np.argsort(_uniform(for_places, self.inputs))
+        informative = order[: self.hints.dim]
+        misleading = order[self.hints.dim :]
 
         def features(x: Any) -> np.ndarray:
-            return np.asarray(x)[:, true]
+            return np.asarray(x)[:, informative]
 
         def function(x: Any) -> np.ndarray:
             return np.asarray(outer(features(x)))
@@ -177,15 +210,16 @@ class Nuisance(_HolderScenario):
         def sample(key: PRNGKeyArray, n: int, slope: float) -> np.ndarray:
             x = _uniform(key, n, self.inputs)
             signal = np.tanh(function(x) / 2)[:, None]
-            x[:, misleading] = 0.499 + 0.002 * x[:, misleading] + slope * signal
+            around_half = 0.5 - NUISANCE_NOISE + 2 * NUISANCE_NOISE * x[:, misleading]
+            x[:, misleading] = around_half + slope * signal
             return x
 
         return Truth(
-            lambda key, n: sample(key, n, 0.2),
-            lambda key, n: sample(key, n, -0.45),
-            function,
-            function,
-            features,
+            source=lambda key, n: sample(key, n, NUISANCE_SOURCE_SLOPE),
+            target=lambda key, n: sample(key, n, NUISANCE_TARGET_SLOPE),
+            source_function=function,
+            target_function=function,
+            features=features,
         )
 
 
@@ -211,15 +245,25 @@ class CovariateShift(_HolderScenario):
             checks.real("ratio (a number, or 'unbounded')", self.ratio, 1)
 
     def truth(self, key: PRNGKeyArray) -> Truth:
-        outer, low = self._outer(key), 0.0 if self.ratio == "unbounded" else 1 / float(self.ratio)
+        outer = self._outer(key)
+        # The source's density rises from `low` at x₁ = 0 to 2 − low at x₁ = 1.
+        low = 0.0 if self.ratio == "unbounded" else 1 / float(self.ratio)
 
         def source(key: PRNGKeyArray, n: int) -> np.ndarray:
             x = _uniform(key, n, self.inputs)
-            # The inverse of the distribution function low·t + (1 − low)·t².
-            x[:, 0] *= 2 / (low + np.sqrt(low**2 + 4 * (1 - low) * x[:, 0] + 1e-30))
+            # This inverts the distribution function low·t + (1 − low)·t². The quadratic formula is
+            # in the form that also holds at low = 1.
+            discriminant = low**2 + 4 * (1 - low) * x[:, 0]
+            x[:, 0] *= 2 / (low + np.sqrt(discriminant + SMALLEST_DISCRIMINANT))
             return x
 
-        return Truth(source, lambda key, n: _uniform(key, n, self.inputs), outer, outer, np.asarray)
+        return Truth(
+            source=source,
+            target=lambda key, n: _uniform(key, n, self.inputs),
+            source_function=outer,
+            target_function=outer,
+            features=np.asarray,
+        )
 
 
 @dataclasses.dataclass(frozen=True)

@@ -28,21 +28,28 @@ class FeatureMap(eqx.Module):
 def folded_projections(key: PRNGKeyArray, dim: int, feature_dim: int) -> FeatureMap:
     """A random g₀ onto [0,1]^d_g whose features have a density bounded above and below.
 
-    The coordinates are dealt into d_g groups G. Feature k is u = ½ + Σ_G ±(xᵢ − ½)/√|G|, folded
+    The coordinates are split into d_g groups G. Feature k is u = ½ + Σ_G ±(xᵢ − ½)/√|G|, folded
     into [0, 1] by reflection at the ends. For a uniform x the features are independent, and each
     has a density between 0.6 and 1.4: the sum u has the variance of one uniform coordinate.
     """
-    deal, flip = jax.random.split(key)
-    groups = np.arange(dim) % feature_dim == np.arange(feature_dim)[:, None]
-    weight = jax.random.permutation(deal, groups / np.sqrt(groups.sum(1, keepdims=True)), axis=1)
-    weight = weight * jax.random.rademacher(flip, (1, dim), weight.dtype)
+    for_groups, for_signs = jax.random.split(key)
+    in_group = np.arange(dim) % feature_dim == np.arange(feature_dim)[:, None]
+    group_sizes = in_group.sum(axis=1, keepdims=True)
+    unshuffled = np.where(in_group, 1 / np.sqrt(group_sizes), 0)
+    weight = jax.random.permutation(for_groups, unshuffled, axis=1)
+    weight = weight * jax.random.rademacher(for_signs, (1, dim), weight.dtype)
     bias = (1 - weight.sum(axis=1)) / 2
-    # The triangle wave is zero at even integers. Start from one below every u.
-    reach = np.sqrt(groups.sum(axis=1).max()) / 2
-    kinks = np.arange(2 * np.floor((0.5 - reach) / 2), 0.5 + reach)
-    turns = np.where(kinks == kinks[0], 1, 2) * (-1) ** kinks
+
+    # Folding is a triangle wave, which is 0 at even integers and 1 at odd ones. It is a sum of
+    # ReLUs with a kink at each integer, from an even one below every possible u. The slope starts
+    # at 1, and then changes by −2 and +2 in turn.
+    half_range = np.sqrt(group_sizes.max()) / 2  # u lies within this of ½.
+    first_kink = 2 * np.floor((0.5 - half_range) / 2)
+    kinks = np.arange(first_kink, 0.5 + half_range)
+    slope_changes = 2 * (-1) ** kinks
+    slope_changes[0] = 1
     hidden = Layer(jnp.repeat(weight, len(kinks), axis=0), (bias[:, None] - kinks[None]).ravel())
-    fold = Layer(jnp.asarray(np.kron(np.eye(feature_dim), turns)), jnp.zeros(feature_dim))
+    fold = Layer(jnp.asarray(np.kron(np.eye(feature_dim), slope_changes)), jnp.zeros(feature_dim))
     return FeatureMap((hidden, fold))
 
 

@@ -13,10 +13,13 @@ from jaxtyping import Array, Float, PRNGKeyArray, UInt32
 from dare.problems.bumps import Bump, bump_for, norm_bound
 
 LEVELS = 20
+"""The finest scale is then 2¹⁸ to 2¹⁹, where float32 still resolves positions within a cell."""
+FLOAT32_BITS = 24
+"""The significant bits of a float32, which holds any integer of that length exactly."""
 
 
-def _mix(bits: Array) -> Array:
-    """The finaliser of MurmurHash3."""
+def _hash(bits: Array) -> Array:
+    """Scrambles 32-bit integers. The shifts and factors are those of MurmurHash3's finaliser."""
     bits = (bits ^ (bits >> 16)) * np.uint32(0x85EBCA6B)
     bits = (bits ^ (bits >> 13)) * np.uint32(0xC2B2AE35)
     return bits ^ (bits >> 16)
@@ -25,8 +28,18 @@ def _mix(bits: Array) -> Array:
 class Series(eqx.Module):
     """f(z) = Σⱼ aⱼ Σₖ εⱼₖ ψ(sⱼ z + shiftⱼ − k), as a function from [n, dim] to [n].
 
-    The sign εⱼₖ is a hash of the cell k, so a point costs O(levels · dim) and no sign is stored.
-    `holder_norm` is a proven upper bound on the C^β norm.
+    ψ is a `Bump`, j runs over levels and k over the cells of a level. The sign εⱼₖ is a hash of
+    the cell k, so a point costs O(levels · dim) and no sign is stored.
+
+    Attributes:
+        scales: sⱼ, the cells per unit of length.
+        heights: aⱼ.
+        shifts: shiftⱼ, in cells.
+        salts: Random integers that are added to k before it is hashed. They determine the signs.
+        power: The bump's p.
+        flatness: The bump's q, or None for q = 1.
+        peak: The maximum of ψ.
+        holder_norm: A proven upper bound on the C^β norm.
     """
 
     scales: Float[Array, " levels"]
@@ -47,21 +60,25 @@ class Series(eqx.Module):
             position = scale * z.T + shift[:, None]
             cell = jnp.floor(position)
             t = position - cell
+            # sin πt is symmetric about ½, and from the nearer end it cannot round to below zero.
             sine = jnp.sin(jnp.pi * jnp.minimum(t, 1 - t))
             if self.flatness is None:
                 bump = sine.prod(axis=0) ** self.power
             else:
                 plateau = 1 - (1 - sine**2) ** self.flatness
                 bump = plateau.prod(axis=0) ** (self.power / 2)
-            bits = _mix(cell.astype(jnp.int32).astype(jnp.uint32) + salt[:, None])
-            negative = _mix(bits.sum(axis=0, dtype=jnp.uint32)) >> 31 == 1
-            return jnp.where(negative, -height, height) * bump
+            axis_hashes = _hash(cell.astype(jnp.int32).astype(jnp.uint32) + salt[:, None])
+            cell_hash = _hash(axis_hashes.sum(axis=0, dtype=jnp.uint32))
+            top_bit = cell_hash >> 31
+            return jnp.where(top_bit == 1, -height, height) * bump
+
+        def add_level(total: Array, parameters: tuple[Array, ...]) -> tuple[Array, None]:
+            return total + level(*parameters), None
 
         levels = self.scales, self.heights, self.shifts, self.salts
         zero = jnp.zeros(len(z), jnp.result_type(z, self.scales))
-        return (
-            self.peak * lax.scan(lambda total, each: (total + level(*each), None), zero, levels)[0]
-        )
+        total, _ = lax.scan(add_level, zero, levels)
+        return self.peak * total
 
 
 class Levels(NamedTuple):
@@ -80,7 +97,8 @@ class Levels(NamedTuple):
         """With a `radius`, the heights are rescaled so that the norm bound equals it."""
         bump = bump_for(beta, dim)
         norm = norm_bound(bump, beta, scales, heights)
-        return Levels(bump, beta, scales, heights * (radius or norm) / norm, radius or norm)
+        wanted_norm = radius or norm
+        return Levels(bump, beta, scales, heights * wanted_norm / norm, wanted_norm)
 
     def draw(self, key: PRNGKeyArray, *, jitter: bool = True) -> Series:
         """Random signs and, with `jitter`, random shifts and a stretch of all scales by 2ᵘ.
@@ -90,26 +108,52 @@ class Levels(NamedTuple):
         it is and lowers the others, so `norm` holds for every u.
         """
         dim, power, flatness = self.bump
-        shape = float(power), float(flatness) if flatness > 1 else None, self.bump.peak**dim
-        numbers = self.scales, self.heights, float(self.beta), float(self.norm), float(jitter)
-        return _draw(key, dim, shape, *numbers)
+        return _draw(
+            key,
+            dim,
+            scales=self.scales,
+            heights=self.heights,
+            beta=float(self.beta),
+            power=float(power),
+            flatness=float(flatness) if flatness > 1 else None,
+            peak=self.bump.peak**dim,
+            norm=float(self.norm),
+            jitter=jitter,
+        )
 
 
 @functools.partial(jax.jit, static_argnums=1)
 def _draw(
     key: PRNGKeyArray,
     dim: int,
-    shape: tuple[Array, Array | None, Array],
+    *,
     scales: Array,
     heights: Array,
     beta: Array,
+    power: Array,
+    flatness: Array | None,
+    peak: Array,
     norm: Array,
     jitter: Array,
 ) -> Series:
-    bits = jax.random.bits(key, (3, len(scales), dim), jnp.uint32)
-    uniform = jitter * (bits[:2] >> 8) / 2**24
-    stretch = 2 ** uniform[0, 0, 0]
-    return Series(scales * stretch, heights / stretch**beta, uniform[1], bits[2], *shape, norm)
+    stretch_bits, shift_bits, salts = jax.random.bits(key, (3, len(scales), dim), jnp.uint32)
+
+    def uniform_or_zero(bits: Array) -> Array:
+        """Uniform on [0, 1), from the leading bits. Without `jitter` it is zero."""
+        leading = bits >> (32 - FLOAT32_BITS)
+        return jnp.where(jitter, leading.astype(float) / 2**FLOAT32_BITS, 0)
+
+    stretch = 2 ** uniform_or_zero(stretch_bits[0, 0])
+    return Series(
+        scales=scales * stretch,
+        heights=heights / stretch**beta,
+        shifts=uniform_or_zero(shift_bits),
+        salts=salts,
+        power=power,
+        flatness=flatness,
+        peak=peak,
+        holder_norm=norm,
+    )
 
 
 @functools.lru_cache(maxsize=256)
@@ -121,5 +165,6 @@ def rough_levels(beta: float, dim: int, radius: float | None = None) -> Levels:
     """
     scales = 2.0 ** (np.arange(LEVELS) - 1)
     heights = scales**-beta
+    # Each level has 4^−β times the variance of the one before, so the rest is a geometric series.
     heights[-1] /= np.sqrt(1 - 4.0**-beta)
     return Levels.of(beta, dim, scales, heights, radius)
