@@ -14,11 +14,31 @@ PILOT = 2048
 """The samples that choose the bandwidth. Leaving each out in turn costs the square of this."""
 FACTORS = 2.0 ** np.arange(1, -8, -0.5)
 """Multiples of the theory's bandwidth to try, widest first. Neighbours differ little in risk."""
+PATIENCE = 2
+"""The factors tried after the best so far. Two halve the bandwidth, and narrow windows are slow."""
+
+SAMPLES_PER_TERM = 4
+"""A window widens to hold this many samples per coefficient. With too few, mean risk is infinite."""
+WIDENING = 1.01
+"""The weight at a window's edge is zero, so it reaches a little beyond the last sample it needs."""
+SMALLEST_CELL = 0.01
+"""Points are fitted in cells one bandwidth wide, but at least this wide to limit their number."""
+BLOCK_ENTRIES = 2**22
+"""Samples are summed in blocks, which keeps each temporary array to about this many numbers."""
+COLLINEARITY_TOLERANCE = 1e-13
+"""Eigenvalues of a local Gram matrix below this share of its largest count as zero."""
+NO_SAMPLE = -1
+"""The index to leave out when every sample is to be used."""
 
 
 @dataclasses.dataclass(frozen=True)
 class LocalModel:
-    """A polynomial fitted around each point. `tree` holds the samples' x divided by `ranges`."""
+    """At each x, the value of the polynomial p that minimises Σᵢ wᵢ (yᵢ − p(xᵢ))².
+
+    The weights are Epanechnikov's, wᵢ = max(0, 1 − ‖xᵢ − x‖²/h²). The radius h is `bandwidth`, or
+    more where samples are sparse. Distances are measured after dividing each axis by its entry of
+    `ranges`, and `tree` is a k-d tree of the samples in those units.
+    """
 
     tree: Any
     y: np.ndarray
@@ -34,46 +54,58 @@ class LocalModel:
 
     def __call__(self, x: Any) -> np.ndarray:
         check_points(x, len(self.ranges))
-        return self._cell_by_cell(np.asarray(x, np.float64) / self.ranges, np.full(len(x), -1))
+        scaled = np.asarray(x, np.float64) / self.ranges
+        return self._cell_by_cell(scaled, left_out=np.full(len(x), NO_SAMPLE))
 
     def left_out_loss(self) -> float:
         """The mean squared error at each sample of the fit to all the others."""
-        values = self._cell_by_cell(self.tree.data, np.arange(len(self.y)))
+        values = self._cell_by_cell(self.tree.data, left_out=np.arange(len(self.y)))
         return float(np.mean((values - self.y) ** 2))
 
     def _cell_by_cell(self, x: np.ndarray, left_out: np.ndarray) -> np.ndarray:
         """The fit at each x, without the sample whose index `left_out` gives for it."""
         values = np.empty(len(x))
-        cells = np.unique(np.floor(x / max(self.bandwidth, 0.01)), axis=0, return_inverse=True)[1]
+        side = max(self.bandwidth, SMALLEST_CELL)
+        _, cells = np.unique(np.floor(x / side), axis=0, return_inverse=True)
         for cell in range(cells.max() + 1):
             rows = np.flatnonzero(cells == cell)
-            values[rows] = self._at(x[rows], left_out[rows])
+            values[rows] = self._in_one_cell(x[rows], left_out[rows])
         return values
 
-    def _at(self, x: np.ndarray, left_out: np.ndarray) -> np.ndarray:
+    def _in_one_cell(self, x: np.ndarray, left_out: np.ndarray) -> np.ndarray:
         """Nearby points share one polynomial basis, so their fits are one matrix product."""
         from scipy.spatial.distance import cdist
 
-        centre, terms = x.mean(axis=0), math.comb(x.shape[1] + self.degree, self.degree)
-        enough = self.tree.query(x, [min(4 * terms, len(self.y))])[0][:, 0]
-        radii = np.maximum(self.bandwidth, 1.01 * enough)
-        reach = np.max(radii + np.linalg.norm(x - centre, axis=1))
-        near = np.array(self.tree.query_ball_point(centre, reach))
-        gram, moments = np.zeros((len(x), terms, terms)), np.zeros((len(x), terms))
-        for rows in np.array_split(near, -(-len(near) * max(terms**2, len(x)) // 2**22)):
-            z = self.tree.data[rows]
-            weights = np.maximum(1 - cdist(x, z, "sqeuclidean") / radii[:, None] ** 2, 0)
+        terms = math.comb(x.shape[1] + self.degree, self.degree)
+        needed = min(SAMPLES_PER_TERM * terms, len(self.y))
+        distances, _ = self.tree.query(x, [needed])  # To the last of the needed neighbours.
+        radii = np.maximum(self.bandwidth, WIDENING * distances[:, 0])
+
+        # One ball around the centre holds the windows of all the points.
+        centre = x.mean(axis=0)
+        ball_radius = np.max(radii + np.linalg.norm(x - centre, axis=1))
+        near = np.array(self.tree.query_ball_point(centre, ball_radius))
+
+        # Each point has its own normal equations, gram · coefficients = moments.
+        gram = np.zeros((len(x), terms, terms))
+        moments = np.zeros((len(x), terms))
+        blocks = math.ceil(len(near) * max(terms**2, len(x)) / BLOCK_ENTRIES)
+        for rows in np.array_split(near, blocks):
+            samples = self.tree.data[rows]
+            weights = np.maximum(1 - cdist(x, samples, "sqeuclidean") / radii[:, None] ** 2, 0)
             weights[left_out[:, None] == rows] = 0
-            basis = self._monomials((z - centre) / reach)
-            gram += np.tensordot(weights, basis[:, :, None] * basis[:, None], 1)
+            basis = self._monomials((samples - centre) / ball_radius)
+            gram += np.tensordot(weights, basis[:, :, None] * basis[:, None], axes=1)
             moments += weights @ (basis * self.y[rows, None])
-        coefficients = np.linalg.pinv(gram, 1e-13, hermitian=True) @ moments[..., None]
-        return np.sum(self._monomials((x - centre) / reach) * coefficients[..., 0], axis=1)
+        inverse = np.linalg.pinv(gram, COLLINEARITY_TOLERANCE, hermitian=True)
+        coefficients = (inverse @ moments[..., None])[..., 0]
+        return np.sum(self._monomials((x - centre) / ball_radius) * coefficients, axis=1)
 
     def _monomials(self, z: np.ndarray) -> np.ndarray:
-        padded = np.column_stack([np.ones(len(z)), z])
-        terms = itertools.combinations_with_replacement(range(padded.shape[1]), self.degree)
-        return np.column_stack([padded[:, list(term)].prod(axis=1) for term in terms])
+        """All monomials up to `degree`, as the products of `degree` factors from 1, z₁, …, z_d."""
+        factors = np.column_stack([np.ones(len(z)), z])
+        terms = itertools.combinations_with_replacement(range(factors.shape[1]), self.degree)
+        return np.column_stack([factors[:, list(term)].prod(axis=1) for term in terms])
 
 
 def chosen_bandwidth(x: Any, y: Any, degree: int, hints: Hints, ranges: np.ndarray) -> float:
@@ -82,12 +114,14 @@ def chosen_bandwidth(x: Any, y: Any, degree: int, hints: Hints, ranges: np.ndarr
     The theory gives the power of n, but the constant depends on the target's size and on σ.
     """
     size = min(len(y), PILOT)
+    # A higher degree has more coefficients to fit, so its grid is of wider windows.
     constants = (degree + 2) / 4 * FACTORS
     losses: list[float] = []
     for constant in constants:
         bandwidth = constant / hints.cells_per_axis(size)
-        losses.append(LocalModel.of(x[:size], y[:size], degree, bandwidth, ranges).left_out_loss())
-        # Narrow windows are slow to fit, so stop once halving the best has not helped.
-        if len(losses) - np.argmin(losses) > 2:
+        pilot = LocalModel.of(x[:size], y[:size], degree, bandwidth, ranges)
+        losses.append(pilot.left_out_loss())
+        tried_since_best = len(losses) - 1 - np.argmin(losses)
+        if tried_since_best >= PATIENCE:
             break
     return float(constants[np.argmin(losses)] / hints.cells_per_axis(len(y)))
