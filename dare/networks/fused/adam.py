@@ -33,13 +33,18 @@ def corrections(adam: Adam, steps: int) -> Float[Array, "steps 2"]:
 
         m̂ / (√v̂ + eps) = c · mean / (√variance + s · batch size · eps),
 
-    which make up for Adam's bias correction and for the scale of `Moments`.
+    where m̂ and v̂ are Adam's bias-corrected averages of the mean gradient and of its square, and
+    `mean` and `variance` are the sums in `Moments`. At step t, counted from 1, let
+    W(b) = 1 + b + … + b^(t − 1). Then s = √W(b2) and c = s / W(b1).
     """
     count = jnp.arange(1, steps + 1, dtype=jnp.float32)
 
     def total_weight(b: float) -> Array:
-        """1 + b + … + b^(count − 1)."""
-        return -jnp.expm1(count * math.log(b)) / (1 - b) if b else jnp.ones_like(count)
+        """W(b) = (1 − b^count) / (1 − b). `expm1` keeps it accurate for b near 1."""
+        if b == 0:
+            return jnp.ones_like(count)
+        return -jnp.expm1(count * math.log(b)) / (1 - b)
 
-    root = jnp.sqrt(total_weight(adam.b2))
-    return jnp.stack([root / total_weight(adam.b1), root], axis=1)
+    eps_factor = jnp.sqrt(total_weight(adam.b2))
+    mean_factor = eps_factor / total_weight(adam.b1)
+    return jnp.stack([mean_factor, eps_factor], axis=1)

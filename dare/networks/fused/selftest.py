@@ -1,4 +1,7 @@
-"""Whether the kernel may run on a device: it must first agree there with the portable path."""
+"""Whether the kernel may run on a device: it must first agree there with the portable path.
+
+The portable path is `steps.advance`, which trains in plain JAX with an optax optimiser.
+"""
 
 import functools
 import itertools
@@ -20,10 +23,26 @@ from dare.networks.steps import Batches
 
 OLDEST_JAX = (0, 11, 2)
 STEPS = 8
+"""The longest trial. It is short, because rounding errors compound as training goes on."""
 ADAM = Adam(b1=0.8, b2=0.95, weight_decay=0.5)
-DISTINCT = 14  # Even, to keep pairs whole, and no power of two, so that a wrong index shows.
-# Errors are relative to the distance moved. Rounding to fp16 flips the odd ReLU and the sign of the
-# odd small gradient, so a single array of a single network can be far off with nothing wrong.
+"""The decays are far from their defaults, so that a kernel that ignores one fails."""
+DISTINCT = 14
+"""The number of different trials. It is even, so that pairs stay whole, and it is not a power of
+two, so that a wrong index is unlikely to land on a copy of the right network."""
+MINIBATCHES = 4
+"""The minibatches of a trial. They are fewer than its steps, so that they are read again."""
+BIAS_DEVIATION = 0.3
+"""The biases start away from zero, so that a misplaced one changes the result."""
+RATE_RANGE = (2e-4, 1e-3)
+"""Each step has its own learning rate in this range, so that reading the wrong one shows."""
+BLOCKS_PER_MULTIPROCESSOR = 4
+"""Races between warps show when multiprocessors are busy, so each gets more blocks than it holds."""
+LONGEST_SUMMARY = 200
+"""The characters of a compiler's error that are kept, so that the reason stays readable."""
+
+# Errors are relative to the distance that the weights moved. Rounding to fp16 occasionally switches
+# a ReLU or flips the sign of a small gradient, so a single array of a single network can be far
+# off with nothing wrong.
 ARRAY_TOLERANCE = 0.03  # For each weight or bias array, in the median over networks.
 NETWORK_TOLERANCE = 0.1  # For each network, over all its arrays.
 
@@ -41,34 +60,52 @@ class Trial(NamedTuple):
 
 
 def trials(layout: Layout, count: int) -> Trial:
-    """`count` trials with their own weights and data. Each two share their steps and rates."""
+    """`count` trials with their own weights and data.
+
+    Trials 2i and 2i + 1 share their steps and rates, so that narrow networks can share a block.
+    """
     rng = np.random.default_rng(0)
 
     def normal(scale: float, *shape: int) -> Any:
         return scale * rng.standard_normal((count, *shape), np.float32)
 
     network = tuple(
-        Layer(normal((2 / inputs) ** 0.5, outputs, inputs), normal(0.3, outputs))
+        Layer(normal((2 / inputs) ** 0.5, outputs, inputs), normal(BIAS_DEVIATION, outputs))
         for inputs, outputs in itertools.pairwise((layout.dim, *layout.widths, 1))
     )
-    x = normal(1, 4, layout.dim, BATCH)
-    y = np.sin(2 * x.sum(axis=2)) + normal(1, 4, 1)
+    # y is an arbitrary nonlinear function of x, with a different offset in each minibatch.
+    x = normal(1, MINIBATCHES, layout.dim, BATCH)
+    y = np.sin(2 * x.sum(axis=2)) + normal(1, MINIBATCHES, 1)
+
+    # The pairs differ in how many minibatches they cycle through, and in where they pause and stop.
+    # Every fourth pauses at step 0, so its first segment is empty.
     pair: Any = np.arange(count, dtype=np.int32) // 2
-    rates = rng.uniform(2e-4, 1e-3, (count, STEPS)).astype(np.float32)[pair]
-    return Trial(rates, network, Batches(x, y, 3 + pair % 2), 3 - pair % 4, STEPS - pair % 2)
+    period = MINIBATCHES - 1 + pair % 2
+    pause = 3 - pair % 4
+    stop = STEPS - pair % 2
+    rates = rng.uniform(*RATE_RANGE, (count, STEPS)).astype(np.float32)[pair]
+    return Trial(rates, network, Batches(x, y, period), pause, stop)
 
 
 def by_kernel(adam: Adam, trial: Trial, *, interpret: bool) -> Network:
+    """The network after the kernel has trained it, in two segments."""
+
     def segment(state: tuple[Network, Moments], bounds: Array) -> tuple[Any, None]:
-        arguments = adam, trial.rates, *state, trial.batches, bounds[0], bounds[1]
-        return batching.advance(*arguments, interpret=interpret), None
+        network, moments = state
+        start, stop = bounds
+        state = batching.advance(
+            adam, trial.rates, network, moments, trial.batches, start, stop, interpret=interpret
+        )
+        return state, None
 
     zeros = jax.tree.map(jnp.zeros_like, trial.network)
     bounds = jnp.array([[0, trial.pause], [trial.pause, trial.stop]])
-    return jax.lax.scan(segment, (trial.network, Moments(zeros, zeros)), bounds)[0][0]
+    (network, _), _ = jax.lax.scan(segment, (trial.network, Moments(zeros, zeros)), bounds)
+    return network
 
 
 def by_optax(adam: Adam, trial: Trial) -> Network:
+    """The network after the portable path has trained it, without a pause."""
     optimizer = optax.adamw(lambda t: trial.rates[t], **adam._asdict())
     state = optimizer.init(trial.network)
     start = jnp.zeros_like(trial.stop)
@@ -77,18 +114,22 @@ def by_optax(adam: Adam, trial: Trial) -> Network:
 
 
 def mismatch(before: Network, got: Network, wanted: Network) -> str | None:
-    """How the networks that `before` became differ by more than rounding, if they do."""
+    """A message if `got` differs from `wanted` by more than rounding, and otherwise None.
+
+    Both are batches of networks that were trained from `before`.
+    """
 
     def distance(a: Network, b: Network) -> Float[np.ndarray, "arrays networks"]:
+        """The sum of absolute differences in each weight or bias array of each network."""
         pairs = zip(jax.tree.leaves(a), jax.tree.leaves(b), strict=True)
         return np.stack([abs(np.subtract(p, q)).reshape(len(p), -1).sum(axis=1) for p, q in pairs])
 
-    error, moved = distance(got, wanted), distance(wanted, before)
-    for share, tolerance in (
-        ((error.sum(axis=0) / moved.sum(axis=0)).max(), NETWORK_TOLERANCE),
-        (np.median(error / moved, axis=1).max(), ARRAY_TOLERANCE),
-    ):
-        if not share <= tolerance:
+    error = distance(got, wanted)
+    moved = distance(wanted, before)
+    worst_network = (error.sum(axis=0) / moved.sum(axis=0)).max()
+    worst_array = np.median(error / moved, axis=1).max()
+    for share, tolerance in (worst_network, NETWORK_TOLERANCE), (worst_array, ARRAY_TOLERANCE):
+        if np.isnan(share) or share > tolerance:
             return f"the kernel differs from the portable path by {share:.1%} of the distance moved"
     return None
 
@@ -132,7 +173,8 @@ def unavailable(device: Any, dim: int, widths: tuple[int, ...], batch_size: int)
     """
     if device.platform != "gpu" or getattr(device, "compute_capability", None) != "9.0":
         return f"the kernel needs a Hopper GPU, not {device.device_kind}"
-    if reason := outdated() or unsupported(dim, widths, batch_size):
+    reason = outdated() or unsupported(dim, widths, batch_size)
+    if reason:
         return reason
     layout = Layout(dim, tuple(widths)).padded
     with _locks.setdefault(layout, threading.Lock()):
@@ -141,9 +183,10 @@ def unavailable(device: Any, dim: int, widths: tuple[int, ...], batch_size: int)
 
 @functools.cache
 def _verdict(device: Any, layout: Layout) -> str | None:
+    """The result of the comparison, which runs once for each device and padded layout."""
     try:
-        # Warps race when multiprocessors are busy, so fill each with blocks, and then some.
-        return disagreement(device, layout, 4 * layout.members * device.core_count)
+        count = BLOCKS_PER_MULTIPROCESSOR * layout.members * device.core_count
+        return disagreement(device, layout, count)
     except Exception as error:  # Pallas and XLA raise many types; any of them rules the kernel out.
-        summary = str(error).strip().partition("\n")[0][:200]
+        summary = str(error).strip().partition("\n")[0][:LONGEST_SUMMARY]
         return f"the kernel failed to run: {type(error).__name__}: {summary}"
