@@ -55,10 +55,10 @@ def _bounded(adversary: Adversary, radius: Array | float) -> Adversary:
     """Projects each layer's weights and biases, taken together, into the Euclidean ball."""
 
     def project(layer: Layer) -> Layer:
-        norm = jnp.sqrt(sum(jnp.sum(jnp.square(array)) for array in layer))
-        return Layer(*(array * jnp.minimum(1, radius / norm) for array in layer))
+        return optax.projections.projection_l2_ball(layer, radius)
 
-    return tuple(map(project, adversary[0])), tuple(map(project, adversary[1]))
+    first, second = adversary
+    return tuple(map(project, first)), tuple(map(project, second))
 
 
 def pair_payoff(pair: Adversary, f: Network, source: Array, target: Array, c: Array) -> Array:
