@@ -33,8 +33,8 @@ import precision
 import dare
 from dare.core.data import Keys
 from dare.reading.spec import Spec
+from dare.results import sweeps
 from dare.runtime import devices
-from dare.sweeps import engine
 
 SHAPES = [
     (2, 3, 16),
@@ -159,7 +159,7 @@ def commands():
             cold = checks.measured(*line, folder=folder)[1]
         spec = Spec.read(ATLAS, "regression")
         spec.override({}, {}, ["mlp"], [], [])
-        times = [clock(lambda: engine.run(spec.experiment(), progress=False))[0] for _ in range(2)]
+        times = [clock(lambda: sweeps.run(spec.experiment(), progress=False))[0] for _ in range(2)]
         yield {**row, "case": "ten cases", "cold": cold, "warm": times[1]}
 
 

@@ -42,12 +42,21 @@ def timed(owner, name, stage):
 def validation_seconds(run):
     import jax
     import numpy as np
-    from dare.networks.padded import loss_over
     from dare.networks.training import CHECKPOINTS
 
+    from dare.networks import RELU
     from dare.networks.initialisation import he_network
+    from dare.training.architectures import Dense
+    from dare.training.empirical_risk import EmpiricalRisk
+    from dare.training.loop import CHECKPOINTS
+    from dare.training.objectives import SquaredError
 
-    total, loss = 0.0, jax.jit(loss_over)
+    @jax.jit
+    def loss(network, x, y, start, stop):
+        risk = EmpiricalRisk(Dense((), RELU, True, 0), SquaredError(y, 0, 1, 1, None), x)
+        return risk.on_rows(network, start, stop)
+
+    total = 0.0
     fits = run.table[run.table["estimator"] == "mlp"]
     for (n, width), rows in fits.groupby(["n", "width"]) if len(fits) else ():
         network = he_network(jax.random.key(0), (2, *[int(width)] * 3, 1))
@@ -61,14 +70,15 @@ def validation_seconds(run):
 
 
 def main():
-    names = "cli", "sweeps.outputs", "sweeps.engine", "sweeps.execute", "sweeps.store"
+    names = "cli", "results.outputs", "sweeps.engine", "sweeps.execute", "sweeps.store"
     cli, report, engine, execute, store = (importlib.import_module(f"dare.{n}") for n in names)
     import jax
 
     import dare
-    from dare.estimators.base import JaxEstimator
+    from dare.estimators.compiled import JaxEstimator
     from dare.problems.adaptation import AdaptationDraw, Scenario
-    from dare.problems.regression import RegressionDraw, RegressionProblem
+    from dare.problems.regression import RegressionProblem
+    from dare.problems.scoring import RegressionDraw
 
     seconds["import"] = time.perf_counter() - started
 
@@ -78,14 +88,14 @@ def main():
             seconds[getattr(current, "stage", None)] -= duration
 
     jax.monitoring.register_event_duration_secs_listener(on_event)
-    fit = JaxEstimator.fit
-    JaxEstimator.fit = lambda *arguments: jax.block_until_ready(fit(*arguments))
+    fit = JaxEstimator.estimate
+    JaxEstimator.estimate = lambda *arguments: jax.block_until_ready(fit(*arguments))
     timed(execute, "run_task", lambda task, *_: f"fitting {task.cells[0].estimator}")
     timed(RegressionProblem, "draw", "sampling")
     timed(Scenario, "draw", "sampling")
     timed(RegressionDraw, "score", "risk evaluation")
     timed(AdaptationDraw, "score", "risk evaluation")
-    timed(engine, "benchmarks", "reference curve")
+    timed(dare.Holder, "benchmarks", "reference curve")
     timed(store.os, "fsync", "storage")
     timed(engine, "publish", "storage")
     timed(report, "write_report", "figures")

@@ -16,9 +16,11 @@ import pandas as pd
 
 import dare
 from dare.core.data import Data
-from dare.networks import fused, steps
+from dare.networks import fused
 from dare.networks.fused.rounding import rounded_gradients
+from dare.networks.steps import RELU_SQUARED
 from dare.runtime import devices
+from dare.training.empirical_risk import EmpiricalRisk
 
 CASES = [
     (dare.Holder(0.5, 1), 2**16, 1),
@@ -59,7 +61,10 @@ def all_risks(change):
 def precision():
     emulated = bool(fused.unavailable(devices.current(), 1, (64,) * 3, 128))
     exact = all_risks(mock.patch.object(fused, "unavailable", return_value="it is being compared"))
-    emulation = mock.patch.object(steps, "gradients", rounded_gradients)
+    in_half = RELU_SQUARED._replace(
+        gradient=lambda net, x, y, _: rounded_gradients(net, x, y[None])
+    )
+    emulation = mock.patch.object(EmpiricalRisk, "on_batches", in_half)
     rounded = all_risks(emulation if emulated else contextlib.nullcontext())
     for (problem, n, scale), old, new in zip(CASES, exact, rounded, strict=True):
         ratio = new.mean(skipna=False) / old.mean(skipna=False)

@@ -96,7 +96,7 @@ def test_g0_aligns_the_domains(scenario):
     for replicate in range(3):
         draw = scenario.draw(Keys(0, replicate), 2000)
         for x in draw.source.x, draw.target.x:
-            for column in draw.world.features(x).T:
+            for column in draw.truth.features(x).T:
                 assert scipy.stats.kstest(column, "uniform").pvalue > 1e-4
 
 

@@ -115,16 +115,20 @@ def test_a_padded_start_is_the_small_network_and_its_padding_gets_no_gradient(ro
 
 def test_the_budget_grows_while_the_loss_falls_quickly():
     net, problem = dare.MLP(), dare.Holder(noise=0.01)
-    assert dare.replay(problem, net, n=1024).row["steps"] > 1.5 * net.steps_at(1024, problem.hints)
+    assert (
+        dare.replay(problem, net, n=1024).row["steps"]
+        > 1.5 * net.recipe(1024, 2, problem.hints).steps
+    )
     assert dare.replay(problem, dare.MLP(steps=200), n=1024).row["steps"] <= 200
 
 
-def test_a_budget_cut_for_haste_is_restored_on_precise_data():
+def test_a_budget_cut_for_a_higher_rate_is_restored_on_precise_data():
     net, hints = dare.MLP(), Hints(2, 1)
-    unhurried = dare.MLP(learning_rate=1e-3).steps_at(8192, hints)
+    unhurried = dare.MLP(learning_rate=1e-3).recipe(8192, 1, hints).steps
     noisy, precise = (dare.replay(dare.Holder(2, 1, noise=s), net, n=8192).row for s in (2, 0.2))
     assert noisy["steps"] < 0.7 * unhurried < precise["steps"]
-    assert net.doubled(8192, hints)["steps"].rate_at(8192, hints) == net.rate_at(8192, hints)
+    longer = net.doubled(8192, hints)["steps"].recipe(8192, 1, hints)
+    assert longer.learning_rate == net.recipe(8192, 1, hints).learning_rate
 
 
 def test_the_bottleneck_learns_the_features():

@@ -15,13 +15,12 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from dare.sweeps.batches import Job, Outcome, run_batch
 from jax import lax
 
 import dare
 from dare.core.data import Data, Keys
 from dare.core.hints import Hints
-from dare.estimators import base, mlp
+from dare.fitting.batches import Job, Outcome, run_batch, stack
 from dare.networks import Layer, fused, output
 from dare.networks.fused import Adam, Moments, batching, selftest
 from dare.networks.fused.layout import BATCH, Layout
@@ -29,6 +28,8 @@ from dare.networks.fused.rounding import rounded_gradients
 from dare.networks.fused.selftest import ADAM, by_kernel, by_optax, mismatch, trials
 from dare.networks.steps import Batches
 from dare.runtime import devices
+from dare.training.steppers import select
+from dare.training.steppers.xla import XlaStepper
 
 CPU = jax.devices("cpu")[0]
 NARROW = Layout(1, (24, 24))
@@ -361,15 +362,19 @@ def as_on_hopper(monkeypatch):
 
 
 def test_a_run_says_why_it_did_not_use_the_kernel(as_on_hopper):
+    def stepper(**settings):
+        return dare.MLP(**settings).program(256, 2, Hints(1, 2)).stepper
+
     as_on_hopper()
-    sgd = dare.MLP(optimizer=optax.sgd(0.1)).program(256, 2, Hints(1, 2))
-    assert (sgd.path, sgd.stepper.horizon) == (
-        "xla, because the kernel runs only Adam and AdamW",
-        0,
-    )
-    assert "standardised" in dare.MLP(plain=True).program(256, 2, Hints(1, 2)).path
+    assert stepper().path == stepper(optimizer=optax.adam(1e-3)).path == "fused"
+    sgd = stepper(optimizer=optax.sgd(0.1))
+    assert isinstance(sgd, XlaStepper)
+    assert sgd.path == "xla, because the kernel runs only Adam and AdamW"
+    assert "standardised" in stepper(plain=True).path
+    assert "only the squared loss" in stepper(loss="absolute").path
+    assert "only dense ReLU" in stepper(activation="tanh").path
     as_on_hopper("it disagreed")
-    assert dare.MLP().program(256, 2, Hints(1, 2)).path == "xla, because it disagreed"
+    assert stepper().path == "xla, because it disagreed"
 
 
 @pytest.mark.parametrize("settings", [{}, {"optimizer": optax.adam(1e-3), "validation": 0}])
@@ -381,23 +386,27 @@ def test_a_whole_fit_in_the_kernel_matches_the_portable_one(
     keys, x = list(jax.random.split(jax.random.key(0))), datas[0].x
     portable = list(net.estimate_each(keys, datas, hints))
     as_on_hopper()
-    monkeypatch.setattr(mlp, "Stepper", functools.partial(mlp.Stepper, interpret=True))
+    monkeypatch.setattr(
+        select, "KernelStepper", functools.partial(select.KernelStepper, interpret=True)
+    )
     # The interpreter has side effects, which a loop of varying length under vmap cannot hold.
     if net.validation:
         fits = net.estimate_each(keys, datas, hints)
-        outcomes = [Outcome(fit.model(x), fit.diagnostics, fit.faults) for fit in fits]
+        outcomes = [Outcome([fit.model(x)], fit.diagnostics, fit.faults) for fit in fits]
     else:
-        outcomes = run_batch(net, [Job(*each, hints, x) for each in zip(keys, datas, strict=True)])
+        outcomes = run_batch(
+            net, [Job(*each, hints, [x]) for each in zip(keys, datas, strict=True)]
+        )
     for got, want in zip(outcomes, portable, strict=True):
         assert (got.diagnostics["path"], want.diagnostics["path"]) == ("fused", "xla")
-        assert np.std(got.predictions - want.model(x)) < 0.03 * np.std(want.model(x))
+        assert np.std(got.predictions[0] - want.model(x)) < 0.03 * np.std(want.model(x))
 
 
 def test_the_default_program_compiles_for_an_h100(h100, as_on_hopper):
     as_on_hopper()
     net, hints = dare.MLP(), Hints(1, 2)
     data = net.pad(Data(np.zeros((300, 3)), np.zeros(300)))
-    programs, datas = base.stack([(net.padded_program(n, 2, hints), data) for n in (256, 300)])
+    programs, datas = stack([(net.padded_program(n, 2, hints), data) for n in (256, 300)])
     sharding = jax.NamedSharding(jax.sharding.Mesh([h100], "gpu"), jax.P())
     arguments = jax.tree.map(
         lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding),

@@ -5,12 +5,15 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from dare.networks.padded import batches_of, loss_over, standardise
 from jax.flatten_util import ravel_pytree
 
 from dare import networks
 from dare.networks import steps
 from dare.networks.initialisation import he_network, spread_network
+from dare.training.architectures import Dense
+from dare.training.empirical_risk import EmpiricalRisk
+from dare.training.objectives import SquaredError
+from dare.training.padded import batches_of, standardise
 
 LOSSES = {"squared": networks.squared_loss, "cross-entropy": networks.cross_entropy}
 
@@ -76,7 +79,8 @@ def test_padding_takes_no_part():
     rows = rng.normal(3, 2, size=(300, 3)).astype("f")
     network = he_network(jax.random.key(0), (2, 4, 1))
     errors = networks.output(network, rows[:, :2].T)[0] - rows[:, 2]
-    loss = loss_over(network, rows[:, :2], rows[:, 2], 50, jnp.int32(290))
+    dense, objective = Dense((4,), networks.RELU, True, 0), SquaredError(rows[:, 2], 0, 1, 1, None)
+    loss = EmpiricalRisk(dense, objective, rows[:, :2]).on_rows(network, 50, jnp.int32(290))
     np.testing.assert_allclose(loss, np.mean(errors[50:290] ** 2), rtol=1e-5)
     _, mean, spread = standardise(jnp.asarray(rows), jnp.int32(100))
     np.testing.assert_allclose([mean, spread], [rows[:100].mean(0), rows[:100].std(0)], rtol=1e-5)

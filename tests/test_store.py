@@ -14,6 +14,7 @@ import pandas as pd
 import pytest
 
 import dare
+from dare.results import sweeps
 from dare.sweeps import engine, execute, store
 
 PROBLEM = dare.Holder(1, 1)
@@ -132,7 +133,7 @@ def test_an_interrupt_keeps_the_finished_fits(monkeypatch, notebook):
         raise KeyboardInterrupt
 
     monkeypatch.setattr(engine, "run_locally", two_tasks)
-    monkeypatch.setattr(engine, "in_notebook", lambda: notebook)
+    monkeypatch.setattr(sweeps, "in_notebook", lambda: notebook)
     if notebook:
         result = sweep()
     else:

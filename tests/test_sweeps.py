@@ -74,7 +74,7 @@ def test_the_ten_cases_are_four_programs_on_an_accelerator(monkeypatch):
     for task in experiment.tasks(experiment.cells(), 16):
         covered += task.cells
         for name, n in {(cell.problem, cell.n) for cell in task.cells}:
-            setting = n, task.problems[name].inputs, task.problems[name].hints
+            setting = n, task.problems[name].inputs, task.hints(name)
             structure = jax.tree.structure(task.estimator.padded_program(*setting))
             programs.add(
                 (structure, task.estimator.shape(*setting), len(task.cells) + task.repeats)
