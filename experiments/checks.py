@@ -140,7 +140,9 @@ def sieve_precision(folder):
     problem, n, penalty = dare.Holder(0.5, 1), 2**14, 1e-9
     x, y = problem.draw(Keys(0, 0), n).samples
     model = (
-        dare.Sieve(width=1024, penalty=penalty).estimate(jax.random.key(0), (x, y), problem.hints).model
+        dare.Sieve(width=1024, penalty=penalty)
+        .estimate(jax.random.key(0), (x, y), problem.hints)
+        .model
     )
     features = model.kinks(x, y)[:, :-1]
     q, r = np.linalg.qr(np.vstack([features, np.sqrt(n * penalty) * np.eye(1026)[2:]]))

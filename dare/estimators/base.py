@@ -55,6 +55,7 @@ class Estimator(ScikitInterface, ABC):
     blind: bool = False
 
     def __post_init__(self) -> None:
+        self._allow_private_attributes()
         checks.label("name", self.name)
         checks.flag("blind", self.blind)
         by_column(self.theory)

@@ -14,6 +14,12 @@ from dare.core.fit import Fit
 from dare.core.statuses import MEASURED, status_of
 
 
+def _set_if_private(estimator: Any, name: str, value: Any) -> None:
+    if not name.startswith("_"):
+        raise dataclasses.FrozenInstanceError(f"use set_params to change {name!r}")
+    vars(estimator)[name] = value
+
+
 class ScikitInterface:
     """For a frozen dataclass. As scikit-learn requires, `fit` and `set_params` change it in place.
 
@@ -21,6 +27,12 @@ class ScikitInterface:
     """
 
     _estimator_type = "regressor"
+
+    @classmethod
+    def _allow_private_attributes(cls) -> None:
+        """Pipelines leave private notes on their steps, which a frozen dataclass would refuse."""
+        cls.__setattr__ = _set_if_private  # type: ignore[method-assign, assignment]
+        cls.__delattr__ = object.__delattr__  # type: ignore[method-assign]
 
     @abstractmethod
     def fit_arrays(self, key: PRNGKeyArray, x: Any, y: Any, beta: float | None) -> Fit:

@@ -15,7 +15,7 @@ from dare.core.scaling import OfN
 from dare.estimators.compiled import Shape
 from dare.estimators.neural import TrainedNetwork
 from dare.networks import RELU, Activation, fused
-from dare.networks.activations import as_activation
+from dare.networks.activations import as_activation, by_name_if_known
 from dare.runtime import workarounds
 from dare.training import defaults
 from dare.training.architectures import Dense
@@ -57,6 +57,10 @@ class MLP(TrainedNetwork):
     depth: int | OfN | None = None
     activation: str | Activation = "relu"
     bottleneck: int | OfN | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "activation", by_name_if_known(self.activation))
+        super().__post_init__()
 
     def check_settings(self) -> None:
         super().check_settings()

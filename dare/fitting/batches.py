@@ -56,8 +56,8 @@ def stack(trees: Sequence[Any]) -> Any:
 
 
 def take(tree: Any, index: int | slice) -> Any:
-    """Indexes the leading axis of every array in a pytree."""
-    return jax.tree.map(lambda leaf: leaf[index] if eqx.is_array(leaf) else leaf, tree)
+    """Indexes the leading axis of every array in a pytree. Scalars are common to all rows."""
+    return jax.tree.map(lambda leaf: leaf[index] if getattr(leaf, "ndim", 0) else leaf, tree)
 
 
 class Job(NamedTuple):

@@ -29,7 +29,7 @@ CHUNK_SECONDS = 0.25
 
 
 @jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Predictor:
     """Maps [m, k, d] to [m, k], with one fit for each of the m data sets. It is a pytree.
 

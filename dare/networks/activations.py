@@ -20,14 +20,24 @@ def requ(v: Array) -> Array:
     return jnp.square(RELU(v))
 
 
+def softplus(v: Array) -> Array:
+    """log(1 + eᵛ) to within 10⁻⁷. JAX's own is more exact near zero, and takes twice as long."""
+    return jnp.where(v > 0, v, 0) + jnp.log(1 + jnp.exp(jnp.where(v > 0, -v, v)))
+
+
+def elu(v: Array) -> Array:
+    """v above zero and eᵛ − 1 below, likewise."""
+    return jnp.where(v > 0, v, jnp.exp(jnp.where(v > 0, 0, v)) - 1)
+
+
 ACTIVATIONS: dict[str, Activation] = {
     "relu": RELU,
     "leaky-relu": jax.nn.leaky_relu,
     "requ": requ,
     "gelu": jax.nn.gelu,
     "silu": jax.nn.silu,
-    "elu": jax.nn.elu,
-    "softplus": jax.nn.softplus,
+    "elu": elu,
+    "softplus": softplus,
     "tanh": jnp.tanh,
     "sigmoid": jax.nn.sigmoid,
     "sine": jnp.sin,
@@ -42,6 +52,23 @@ def as_activation(value: Any) -> Activation:
     if not callable(value):
         raise InputError(f"activation is {checks.brief(value)}; give a name or a function")
     return value
+
+
+def by_name_if_known(activation: Any) -> Any:
+    """The name of a built-in activation, which a run can store and pickle, or else the function."""
+    known = [*ACTIVATIONS.items(), ("softplus", jax.nn.softplus), ("elu", jax.nn.elu)]
+    return next((name for name, function in known if function is activation), activation)
+
+
+def bend_width(activation: Activation) -> Array:
+    """About how far V must move for φ to turn: the range of φ′ over the largest |φ″|.
+
+    It is 4 for softplus, 2.6 for the sigmoid, 1.3 for tanh, and nearly 0 for a kink.
+    """
+    # Common activations do all their turning within ±4.
+    v, step = jnp.linspace(-4, 4, 129, retstep=True)
+    slopes = jnp.diff(activation(v[None])[0]) / step
+    return jnp.ptp(slopes) / (jnp.abs(jnp.diff(slopes)).max() / step + 1e-3)
 
 
 def activate(activation: Activation, v: Array) -> Array:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from dare.networks.activations import RELU, Activation
+from dare.networks.activations import RELU, Activation, bend_width
 from dare.networks.passes import Layer, Network
 
 BISECTIONS = 11
@@ -95,6 +95,9 @@ def spread_network(
         else:
             spread = SECOND_LAYER_SPREAD if level == 1 else DEEPER_SPREAD
             weight = _standardised(weight, x, roughness, inputs) * spread
+        if activation is not RELU:
+            # Sums that stayed within a smooth activation's bend would leave the network nearly linear.
+            weight = weight * jnp.maximum(bend_width(activation), 1)
         sums = weight @ x
         # The units' kinks lie at evenly spaced quantiles, from the median up.
         place = (np.arange(len(weight)) + 0.5) / outputs

@@ -72,12 +72,16 @@ def cross_entropy(logit: Array, y: Array) -> Array:
     return jax.nn.softplus(logit) - y * logit
 
 
+def probability(logit: Array) -> Array:
+    return jax.nn.sigmoid(logit)
+
+
 LOSSES = {
     "squared": Loss(squared, of_residual=True),
     "absolute": Loss(absolute, of_residual=True),
     "huber": Loss(huber, of_residual=True),
     "pinball": Loss(pinball, of_residual=True),
-    "cross-entropy": Loss(cross_entropy, link=jax.nn.sigmoid, y_range=(0, 1)),
+    "cross-entropy": Loss(cross_entropy, link=probability, y_range=(0, 1)),
 }
 SQUARED = LOSSES["squared"]
 

@@ -12,7 +12,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from dare.core.data import check_points
-from dare.networks import RELU, Activation, Layer, Network, backward, forward, output
+from dare.networks import Activation, Layer, Network, backward, forward, output
+from dare.networks.activations import as_activation, by_name_if_known
 from dare.networks.initialisation import he_network, spread_network
 from dare.runtime.devices import full_precision
 
@@ -65,14 +66,15 @@ class NetworkModel(eqx.Module):
 
     network: Network
     centre: Float[Array, " dim"]
-    activation: Activation = eqx.field(static=True, default=RELU)
+    activation: str | Activation = eqx.field(static=True, default="relu")
     link: Link = eqx.field(static=True, default=None)
 
     @jax.jit
     def __call__(self, x: Float[Array, "k dim"]) -> Float[Array, " k"]:
         check_points(x, len(self.centre))
         with full_precision():
-            values = output(self.network, (x - self.centre[None]).T, self.activation)[0]
+            columns = (x - self.centre[None]).T
+            values = output(self.network, columns, as_activation(self.activation))[0]
         return values if self.link is None else self.link(values)
 
 
@@ -112,7 +114,8 @@ class Dense(Architecture):
         weight = first.weight if scaling.projection is None else first.weight @ scaling.projection.T
         first = Layer(weight * scaling.x_factor[None], first.bias)
         last = Layer(last.weight * scaling.y_scale, last.bias * scaling.y_scale + scaling.y_centre)
-        return NetworkModel((first, *middle, last), scaling.x_centre, self.activation, scaling.link)
+        activation = by_name_if_known(self.activation)
+        return NetworkModel((first, *middle, last), scaling.x_centre, activation, scaling.link)
 
     def is_dead(self, weights: Network, x: Array) -> Array:
         """Whether a hidden layer is zero at all these points."""

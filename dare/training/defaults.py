@@ -33,6 +33,7 @@ RATE_GAIN = 0.8
 RATE_PER_HALVING = 2.5
 """This many times the learning rate does the same work in half the steps."""
 RATE_FOR_OTHER_NETWORKS = 4.0
+"""A library's small random weights have further to go than units spread through the data."""
 
 SMOOTH_START_CELLS = 9
 """Up to this many cells per axis, a network starts with slowly varying units."""
