@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test test-slow lint
+.PHONY: demo test test-slow lint site
 
 demo: $(VENV)/.installed
 	$(BIN)/dare sweep
@@ -17,6 +17,14 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# The pages link to files outside docs/, so all are gathered first, in the layout of the repository.
+site: $(VENV)/.dev
+	rm -rf build/pages && mkdir -p build/pages/experiments
+	cp -R README.md CHANGELOG.md CONTRIBUTING.md CITATION.cff docs figures build/pages
+	cp -R experiments/notebooks build/pages/experiments
+	$(BIN)/mkdocs build --strict
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

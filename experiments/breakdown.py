@@ -42,7 +42,6 @@ def timed(owner, name, stage):
 def validation_seconds(run):
     import jax
     import numpy as np
-    from dare.networks.training import CHECKPOINTS
 
     from dare.networks import RELU
     from dare.networks.initialisation import he_network

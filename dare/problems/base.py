@@ -77,7 +77,7 @@ class Problem(ABC):
         # `dataclasses.replace` hands the default on to a copy, whose β may differ.
         is_default = isinstance(self.theory, float) and self.theory == self._default_theory
         if self.theory is None or is_default:
-            object.__setattr__(self, "theory", self._minimax_exponent())
+            object.__setattr__(self, "theory", self.minimax_exponent)
             object.__setattr__(self, "_default_theory", self.theory)
         for column in by_column(self.theory):
             checks.one_of("column in theory", column, self.columns)
@@ -143,9 +143,11 @@ class Problem(ABC):
         return self._default_theories() | by_column(self.theory)
 
     def _default_theories(self) -> dict[str, Theory | None]:
-        return by_column(self._minimax_exponent())
+        return by_column(self.minimax_exponent)
 
-    def _minimax_exponent(self) -> float | None:
+    @property
+    def minimax_exponent(self) -> float | None:
+        """Stone's exponent for the β and the dimension of the target, if β is known."""
         hints = self.hints
         return None if hints.beta is None else minimax_exponent(hints.beta, hints.dim)
 

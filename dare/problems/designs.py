@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -16,6 +16,10 @@ from dare.core.checks import InputError
 from dare.core.data import BLOCK, Keys, in_blocks, random_order, read_only
 from dare.problems.base import TEST_POINTS
 from dare.problems.functions import sample_points
+
+RUNS = 16
+SURELY = 8.0
+"""Standard errors. With 16 runs in each sample, chance gives so many less than once in a million."""
 
 
 def uniform(key: PRNGKeyArray, n: int, dim: int) -> Array:
@@ -105,6 +109,9 @@ class Design(ABC):
     def test_points(self, keys: Keys, purpose: str, count: int) -> np.ndarray:
         """About `count` fresh points. Each `purpose` has its own."""
 
+    def check(self, keys: Keys, sizes: Sequence[int]) -> None:
+        """Refuses a design that does not work at these sizes."""
+
 
 def _whole_blocks(n: int) -> int:
     return BLOCK * -(-n // BLOCK)
@@ -147,12 +154,43 @@ class Sampler(Design):
         # Others may be sorted, as a grid is, and a hold-out needs the rows in random order.
         other = self.test_points(keys, "design", 16 if n > 16 else 64)
         shared = min(n, len(other))
-        if not np.allclose(x[:shared], other[:shared], rtol=1e-4, atol=1e-6):
+        if not np.allclose(x[:shared], other[:shared], rtol=0, atol=1e-4 * x.std(axis=0)):
             x = x[random_order(keys("order"), n)]
         return read_only(x)
 
     def test_points(self, keys: Keys, purpose: str, count: int) -> np.ndarray:
         return read_only(sample_points("design", self.draw, keys(purpose), count, self.dim))
+
+    def check(self, keys: Keys, sizes: Sequence[int]) -> None:
+        for n in sizes:
+            self.samples(keys, n)
+        first, again, other = (
+            self.test_points(keys, p, TEST_POINTS) for p in ("test", "test", "other")
+        )
+        if not np.array_equal(first, again):
+            raise InputError("design gave different points for one key; draw from the key alone")
+        if _differ_in_law(first, other):
+            raise InputError(
+                "design gives another distribution for each key, so the test points would not be "
+                "like the samples; fix its parameters, such as loadings, outside the function"
+            )
+
+
+def _differ_in_law(first: np.ndarray, second: np.ndarray) -> bool:
+    """Whether two large samples surely differ, in how many points lie below some quantiles.
+
+    Standard errors come from the spread over runs of rows, so that they allow for dependence.
+    """
+    directions = np.random.default_rng(0).normal(size=(first.shape[1], 8))
+    projections = first @ directions, second @ directions
+    quantiles = np.quantile(np.concatenate(projections), [0.1, 0.5, 0.9], axis=0)
+    means, variances = [], []
+    for projection in projections:
+        runs = np.array_split(projection[:, None] < quantiles[None], min(RUNS, len(projection)))
+        shares = np.array([run.mean(axis=0) for run in runs])
+        means.append(shares.mean(axis=0))
+        variances.append(shares.var(axis=0) / len(runs) + 0.1 / len(projection))
+    return bool((np.abs(means[0] - means[1]) > SURELY * np.sqrt(sum(variances))).any())
 
 
 class Rows(Design):

@@ -50,6 +50,7 @@ def sample_points(
         x = np.array(checks.numbers(f"the result of {setting}", sampler(key, n)))
     if x.shape[1:] != (dim,) and (x.ndim, dim) != (1, 1):
         raise InputError(f"{setting} returned shape {x.shape} for n = {n}, not [n, {dim}]")
+    checks.whole(f"the number of rows from {setting}", len(x), 1)
     return x.reshape(len(x), dim)
 
 

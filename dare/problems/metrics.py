@@ -12,7 +12,7 @@ from dare.problems.functions import call
 from dare.theory import Theory, minimax_exponent
 
 DENSE = 2**16
-"""The points of the sup norm. With n samples, errors peak in far more places than 8,192 could find."""
+"""The points of the sup norm. The test points alone miss the largest error by up to a tenth."""
 CENTRE = "centre"
 TAKEN = (
     *("problem", "estimator", "n", "replicate", "risk", "status", "reason", "exponent"),

@@ -202,10 +202,10 @@ class RegressionProblem(Problem):
     def check(self, keys: Keys, sizes: Sequence[int]) -> None:
         if self.built_in and (self.law_of_x.support.in_cube or self.errors == "gaussian"):
             return
+        with devices.on_host():
+            self.law_of_x.check(keys, sizes)
         draw, again = (cast(RegressionDraw, self.replicate(keys, sizes[0])) for _ in range(2))
         draw.check_metrics()
-        if not np.array_equal(draw.samples.x, again.samples.x):
-            raise InputError("design gave different points for one key; draw from the key alone")
         if not is_dares(draw.target):
             with devices.on_host():
                 check_function(cast(Function, draw.target), _block(draw.test.x, 0), self.noise)

@@ -40,6 +40,7 @@ class Rate:
         missing: The fits in the window that have not been run.
         log_power: The theory's power of log n.
         told: What the estimator knew besides its samples, such as `beta`, if that was recorded.
+        reference_exponent: The slope that the reference tends to as n grows, if it is known.
     """
 
     curve: Curve = dataclasses.field(repr=False)
@@ -56,6 +57,7 @@ class Rate:
     missing: int = 0
     log_power: float = 0.0
     told: dict[str, Any] | None = None
+    reference_exponent: float | None = None
 
     @property
     def sizes(self) -> list[int]:
@@ -125,6 +127,9 @@ class Rate:
         """Whether the slope misses theory only as the best linear predictor's does."""
         reference, predicted = self.reference_slope, self.predicted_slope
         if reference is None or predicted is None:
+            return False
+        if self.reference_exponent is not None and abs(predicted - self.reference_exponent) > 1e-3:
+            # The reference never reaches another theory than its own, however large n is.
             return False
         return abs(self.slope - reference) <= min(self.margin, abs(self.slope - predicted))
 

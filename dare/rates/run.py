@@ -113,6 +113,7 @@ class Run:
             ambient_theory=problem["ambient_theory"] if column == "risk" else None,
             missing=len(sizes) * self.settings["replicates"] - int(rows["n"].isin(sizes).sum()),
             told=self.recorded(name).get("told"),
+            reference_exponent=problem.get("minimax_exponent", problem["theory"]),
         )
 
     def compare(

@@ -1,17 +1,20 @@
 """Reads the files that users bring: specs, and tables of risks."""
 
+import io
 import unicodedata
 from pathlib import Path
+
+import charset_normalizer
 
 from dare.core.checks import InputError
 
 
 def read_text(path: Path) -> str:
-    """A UTF-8 file, with or without a byte-order mark."""
-    try:
-        return unicodedata.normalize("NFC", path.read_text(encoding="utf-8-sig"))
-    except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+    """A text file in any common encoding, with any kind of line end."""
+    match = charset_normalizer.from_path(path).best()
+    if match is None:
+        raise InputError(f"{path} is not text; save it as UTF-8")
+    return unicodedata.normalize("NFC", io.StringIO(str(match), newline=None).read())
 
 
 def normal(name: object) -> str:

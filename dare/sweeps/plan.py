@@ -160,10 +160,6 @@ class Experiment:
         return experiment
 
     def _check_parts(self) -> None:
-        for problem in self.problems.values():
-            if not problem.built_in:
-                forget_stale_traces(survey(problem))
-            problem.check(Keys(self.seed, 0), self.sizes)
         columns = [column for problem in self.problems.values() for column in problem.columns]
         for name, estimator in self.estimators.items():
             for column in by_column(estimator.theory):
@@ -173,6 +169,11 @@ class Experiment:
             for n in self.sizes if estimator.functions_of_n() else ends:
                 for problem in self.problems.values():
                     _check_fit(name, self.estimator_at(name, n), problem, n)
+        # These checks draw samples, so they come after the limits on memory.
+        for problem in self.problems.values():
+            if not problem.built_in:
+                forget_stale_traces(survey(problem))
+            problem.check(Keys(self.seed, 0), self.sizes)
 
     @functools.cached_property
     def estimator_at(self) -> Callable[[str, int], Estimator]:

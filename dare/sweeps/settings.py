@@ -65,6 +65,7 @@ def settings_of(experiment: Experiment) -> Settings:
         name: {
             "settings": describe(problem),
             "theory": getattr(problem.theories().get("risk"), "exponent", None),
+            "minimax_exponent": problem.minimax_exponent,
             "ambient_theory": problem.ambient_theory,
             "metrics": list(problem.metric_names),
             "caveats": problem.caveats(experiment.sizes),
