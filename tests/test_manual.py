@@ -8,10 +8,13 @@ import nbclient
 import nbformat
 import pytest
 
+import dare
 from dare.reading.spec import Spec
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+SLOW = "tutorial.md", "estimators.md"
+MEDIAN = ROOT / "experiments/notebooks/5-median-regression.ipynb"
 
 
 def blocks(page, language):
@@ -19,11 +22,14 @@ def blocks(page, language):
 
 
 @pytest.mark.parametrize(
-    "page", [p for p in PAGES if blocks(p, "python")], ids=lambda page: page.name
+    "page",
+    [
+        pytest.param(page, id=page.name, marks=[pytest.mark.slow] if page.name in SLOW else [])
+        for page in PAGES
+        if blocks(page, "python")
+    ],
 )
 def test_python_examples(page, tmp_path, monkeypatch):
-    import dare
-
     monkeypatch.chdir(tmp_path)
     namespace = {"__name__": "manual"}
     exec("\n".join(blocks(page, "python")), namespace)
@@ -52,8 +58,8 @@ def test_links_lead_somewhere():
 
 
 def test_notebooks(tmp_path):
-    """One kernel runs them all, so that they share their compiled code."""
-    paths = sorted(ROOT.glob("experiments/notebooks/*.ipynb"))
+    """One kernel runs the quick ones, so that they share their compiled code."""
+    paths = sorted(set(ROOT.glob("experiments/notebooks/*.ipynb")) - {MEDIAN})
     book = nbformat.v4.new_notebook()
     for path in paths:
         book.cells += [nbformat.v4.new_code_cell("%reset -f"), *nbformat.read(path, 4).cells]
@@ -61,3 +67,28 @@ def test_notebooks(tmp_path):
     shown = str([cell.get("outputs") for cell in book.cells])
     assert len(paths) == 4
     assert all(part in shown for part in ("<table", "data:image/png", '<progress value="1.000"'))
+
+
+@pytest.mark.slow
+def test_the_median_notebook_is_short_and_resumes_and_replays(tmp_path):
+    def run():
+        book = nbformat.read(MEDIAN, 4)
+        place = {"metadata": {"path": tmp_path}}
+        nbclient.NotebookClient(book, timeout=400, resources=place).execute()
+        return [cell for cell in book.cells if cell.cell_type == "code"]
+
+    cells = run()
+    assert sum(len(cell.source.splitlines()) for cell in cells) <= 20
+    assert all(part in str(cells[0].outputs) for part in ("<table", "data:image/png"))
+    stored = dare.load(tmp_path / "runs/median")
+    means = stored.table.query("n == 4096").groupby("estimator")[["risk", "width"]].mean()
+    assert means["risk"].idxmin() == "median network"
+    assert means["width"]["median network"] == 4 * 16
+    journals = set(tmp_path.glob("runs/median/journal/*"))
+    run()
+    assert set(tmp_path.glob("runs/median/journal/*")) == journals
+
+
+def test_the_reference_lists_every_public_name():
+    listed = re.findall(r"^::: dare\.(\w+)", (ROOT / "docs/reference.md").read_text("utf-8"), re.M)
+    assert set(listed) == set(dare.__all__)
