@@ -83,7 +83,9 @@ def sup():
         grid = np.stack(axes, axis=-1).reshape(-1, dim)
         problem, ratios = dare.Holder(beta, dim, metrics="sup"), []
         for replicate in range(4):
-            fit = dare.replay(problem, dare.Sieve(width=256), n=2**14, replicate=replicate, seed=SEED)
+            fit = dare.replay(
+                problem, dare.Sieve(width=256), n=2**14, replicate=replicate, seed=SEED
+            )
             ratios.append(fit.row["sup"] / np.abs(fit.model(grid) - fit.draw.target(grid)).max())
         shares[f"β={beta}, d={dim}"] = float(np.mean(ratios))
     return pd.Series(shares)

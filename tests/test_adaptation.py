@@ -131,11 +131,13 @@ def test_the_discrepancy_at_g0_is_fast_only_above_one():
     assert -0.62 < result.rate(column="classical_discrepancy").slope < -0.35
 
 
+@pytest.mark.slow
 def test_a_learnt_g_ignores_the_nuisance():
     risk = means(dare.adapt("nuisance", sizes=[1024], replicates=3))["risk"].droplevel("n")
     assert risk["discrepancy"] < 2 * risk["oracle"] < risk["source-only"] / 10
 
 
+@pytest.mark.slow
 def test_adversarial_methods_align_a_translation():
     methods = [da.Discrepancy(form="adversarial"), "dann", "mdd"]
     assert means(dare.adapt("translation", methods, [1024], 2))["risk"].max() < 0.25

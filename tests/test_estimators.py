@@ -131,6 +131,7 @@ def test_a_budget_cut_for_a_higher_rate_is_restored_on_precise_data():
     assert longer.learning_rate == net.recipe(8192, 1, hints).learning_rate
 
 
+@pytest.mark.slow
 def test_the_bottleneck_learns_the_features():
     problem = dare.Holder(2, 6, 1)
     risk = dare.sweep(problem, dare.MLP(width=32), [2048], 3).table["risk"].mean()

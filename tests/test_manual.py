@@ -13,7 +13,7 @@ from dare.reading.spec import Spec
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-SLOW = "tutorial.md", "estimators.md"
+SLOW = "README.md", "tutorial.md", "problems.md", "estimators.md"
 MEDIAN = ROOT / "experiments/notebooks/5-median-regression.ipynb"
 
 
@@ -57,6 +57,7 @@ def test_links_lead_somewhere():
             assert (page.parent / target).exists(), f"{page.name}: {target}"
 
 
+@pytest.mark.slow
 def test_notebooks(tmp_path):
     """One kernel runs the quick ones, so that they share their compiled code."""
     paths = sorted(set(ROOT.glob("experiments/notebooks/*.ipynb")) - {MEDIAN})

@@ -46,6 +46,7 @@ def test_plot_draws_the_data_on_the_given_axes_and_leaves_styles_alone(result):
     assert dict.copy(matplotlib.rcParams) == before
 
 
+@pytest.mark.slow
 def test_every_figure_draws_inside_its_page_with_truetype_fonts():
     root = Path(__file__).parents[1]
     for name, figure in all_figures(root / "experiments" / "results"):

@@ -53,6 +53,7 @@ def test_a_new_beta_seed_noise_or_size_compiles_nothing(compilations):
     assert not compilations
 
 
+@pytest.mark.slow
 def test_batches_across_problems_widths_and_dimensions_give_the_same_risks(monkeypatch):
     """All nine fits share a padded program. They take two batches, so one fit is repeated."""
     problems = [dare.Holder(1, 1), dare.Holder(2, 2), dare.Holder(1, 3)]

@@ -56,6 +56,13 @@ def test_the_quicker_activations_are_jaxs(name):
     np.testing.assert_allclose(*slopes, atol=1e-6)
 
 
+def test_the_quicker_sine_is_numpys():
+    v = jnp.linspace(-100, 100, 20001)
+    exact, rounding = np.asarray(v, np.float64), 1e-6 + 1.2e-7 * np.abs(v)
+    assert (np.abs(activations.sine(v) - np.sin(exact)) <= rounding).all()
+    assert (np.abs(jax.vmap(jax.grad(activations.sine))(v) - np.cos(exact)) <= rounding).all()
+
+
 @pytest.mark.parametrize(("loss", "activation"), [("huber", jax.nn.gelu), (POISSON, jnp.tanh)])
 def test_the_matrix_form_gives_the_gradient_of_any_loss(loss, activation):
     x, y = RNG.normal(size=(2, 16)).astype("f"), RNG.poisson(3, 16).astype("f")
@@ -166,6 +173,7 @@ def test_an_edit_to_what_an_activation_reads_takes_effect():
     assert dare.replay(problem, network, n=512).row["risk"] < 0.005
 
 
+@pytest.mark.slow
 def test_a_module_has_the_hold_out_and_the_batching_of_the_mlp(monkeypatch):
     problem, network = dare.Regression(wave, noise=0.1), dare.Neural(small_mlp, steps=400)
     alone = dare.sweep(problem, network, [256, 512], 2)

@@ -1,5 +1,6 @@
 """Elementwise activations φ, and their derivatives."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -30,6 +31,18 @@ def elu(v: Array) -> Array:
     return jnp.where(v > 0, v, jnp.exp(jnp.where(v > 0, 0, v)) - 1)
 
 
+def sine(v: Array) -> Array:
+    """sin v to within the rounding of v in float32. On the CPU, JAX's own is far slower."""
+    half_turns = jnp.round(v / jnp.pi)
+    rest = v - half_turns * jnp.pi
+    # Within ±π/2, six terms of Taylor's series are right to 10⁻⁷. Horner's rule sums them.
+    series = jnp.zeros_like(v)
+    for power in 11, 9, 7, 5, 3, 1:
+        series = 1 / math.factorial(power) - rest**2 * series
+    is_odd = half_turns.astype(int) & 1
+    return jnp.where(is_odd, -rest, rest) * series
+
+
 ACTIVATIONS: dict[str, Activation] = {
     "relu": RELU,
     "leaky-relu": jax.nn.leaky_relu,
@@ -40,7 +53,7 @@ ACTIVATIONS: dict[str, Activation] = {
     "softplus": softplus,
     "tanh": jnp.tanh,
     "sigmoid": jax.nn.sigmoid,
-    "sine": jnp.sin,
+    "sine": sine,
 }
 
 
@@ -56,7 +69,8 @@ def as_activation(value: Any) -> Activation:
 
 def by_name_if_known(activation: Any) -> Any:
     """The name of a built-in activation, which a run can store and pickle, or else the function."""
-    known = [*ACTIVATIONS.items(), ("softplus", jax.nn.softplus), ("elu", jax.nn.elu)]
+    slower_forms = {"softplus": jax.nn.softplus, "elu": jax.nn.elu, "sine": jnp.sin}
+    known = [*ACTIVATIONS.items(), *slower_forms.items()]
     return next((name for name, function in known if function is activation), activation)
 
 
