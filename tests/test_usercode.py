@@ -285,3 +285,19 @@ def test_sigterm_stops_a_script_inside_a_users_fit(tmp_path):
         time.sleep(0.1)
         process.terminate()
         assert process.wait(30) == -signal.SIGTERM
+
+
+def test_code_is_hashed_while_modules_are_being_imported(monkeypatch):
+    """A collection of garbage is where another thread may get its turn, so it plays the importer."""
+    expected, thresholds = survey(SETTINGS).digest, gc.get_threshold()
+
+    def import_one(phase, info):
+        monkeypatch.setitem(sys.modules, f"imported_{len(sys.modules)}", None)
+
+    gc.callbacks.append(import_one)
+    gc.set_threshold(100)
+    try:
+        assert survey(SETTINGS).digest == expected
+    finally:
+        gc.set_threshold(*thresholds)
+        gc.callbacks.remove(import_one)

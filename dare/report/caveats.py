@@ -45,6 +45,8 @@ def _in_words(by_problem: list[Mapping[str, Any]]) -> str:
             facts.append(symbol)
         elif len(set(values)) == 1 and len(values) == len(by_problem):
             facts.append(f"{symbol} = {values[0]:g}")
+        elif len(values) == len(by_problem):
+            facts.append(f"each problem's {symbol}")
         elif values:
             facts.append(f"{symbol} where the problem has one")
     return " and ".join(facts) or "nothing but the samples"

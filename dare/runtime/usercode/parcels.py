@@ -31,10 +31,13 @@ def _holds_packages(folder: Path) -> bool:
 
 def is_own(module_name: str | None) -> bool:
     """Whether the user wrote this module, and may edit it. Notebooks and scripts count."""
-    package = (module_name or "").partition(".")[0]
+    return _is_own(module_name or "", sys.modules.get(module_name or ""))
+
+
+def _is_own(name: str, module: Any) -> bool:
+    package = name.partition(".")[0]
     if package == "dare" or package in sys.stdlib_module_names:
         return False
-    module = sys.modules.get(module_name or "")
     if module is None or package == "__main__":
         return True
     path = vars(module).get("__file__") if isinstance(module, types.ModuleType) else None
@@ -46,12 +49,13 @@ def is_own(module_name: str | None) -> bool:
 
 
 def _own_modules() -> dict[str, types.ModuleType]:
+    # Another thread may be importing. A copy is made in one step, but a list of the items is not.
     return {
         name: module
-        for name, module in list(sys.modules.items())
+        for name, module in sys.modules.copy().items()
         if isinstance(module, types.ModuleType)
         and name == vars(module).get("__name__") != "__main__"
-        and is_own(name)
+        and _is_own(name, module)
     }
 
 
