@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -84,6 +86,19 @@ def test_parquet(tmp_path):
 def test_doubtful_files_get_a_message_with_the_place(tmp_path, text, message):
     with pytest.raises(dare.InputError, match=message):
         read(tmp_path, text)
+
+
+@pytest.mark.parametrize(
+    ("label", "encoding"),
+    [
+        *itertools.product(
+            ["β=1", "√n", "Gölö-Suçsédî", "神经网络"], ["utf-8", "utf-8-sig", "utf-16"]
+        ),
+        ("Matérn", "cp1252"),
+    ],
+)
+def test_a_label_keeps_its_letters(tmp_path, label, encoding):
+    assert set(read(tmp_path, CLEAN.replace("krr", label).encode(encoding))) == {label, "knn"}
 
 
 def test_options_settle_what_is_ambiguous(tmp_path):

@@ -1,6 +1,7 @@
 """Reads the files that users bring: specs, and tables of risks."""
 
 import io
+import math
 import unicodedata
 from pathlib import Path
 
@@ -8,12 +9,16 @@ import charset_normalizer
 
 from dare.core.checks import InputError
 
+ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
+"""In order of preference. A file of numbers has too few letters for a guess: "β=1" passes for Korean."""
+
 
 def read_text(path: Path) -> str:
-    """A text file in any common encoding, with any kind of line end."""
-    match = charset_normalizer.from_path(path).best()
-    if match is None:
-        raise InputError(f"{path} is not text; save it as UTF-8")
+    """A text file in the first encoding that can decode it, with any kind of line end."""
+    matches = charset_normalizer.from_path(path, cp_isolation=ENCODINGS, threshold=math.inf)
+    if not matches:
+        raise InputError(f"{path} is not text in a known encoding; save it as UTF-8")
+    match = min(matches, key=lambda each: ENCODINGS.index(each.encoding))
     return unicodedata.normalize("NFC", io.StringIO(str(match), newline=None).read())
 
 

@@ -31,7 +31,7 @@ def read_cells(path: Path, is_header: Callable[[Sequence[str]], bool]) -> tuple[
         return _read_parquet(path), ","
     text = read_text(path)
     if "\0" in text:
-        raise InputError(f"{path} is not UTF-8 text; save it as UTF-8")
+        raise InputError(f"{path} holds a NUL character, so it is not plain text; save it as UTF-8")
     try:
         candidates = [
             (
