@@ -14,17 +14,25 @@ from dare.problems.series import Levels, Series
 
 
 def sign_error(energy: np.ndarray) -> np.ndarray:
-    """The least mean squared error for a random sign ε from √energy · ε + N(0, 1)."""
+    """The least mean squared error for a random sign ε from √energy · ε + N(0, 1).
+
+    The posterior mean of ε is a tanh, so the error is 1 − E tanh(energy + √energy · Z).
+    """
+    # The normal density is below 10⁻²¹ beyond ±10, and this grid resolves the tanh.
     z = np.linspace(-10, 10, 801)
-    weights = np.exp(-(z**2) / 2)
-    return (1 - np.tanh(energy[:, None] + np.outer(np.sqrt(energy), z))) @ weights / weights.sum()
+    density = np.exp(-(z**2) / 2)
+    errors = 1 - np.tanh(energy[:, None] + np.outer(np.sqrt(energy), z))
+    return errors @ density / density.sum()
 
 
 @functools.cache
 def _as_exponentials() -> tuple[np.ndarray, np.ndarray]:
     """Rates and weights with sign_error(ρ) = Σ weight · exp(−rate · ρ), to about 1e-6."""
-    energy, rates = np.linspace(0, 8, 400) ** 2, np.geomspace(0.5, 40, 14)
-    return rates, np.linalg.lstsq(np.exp(-np.outer(energy, rates)), sign_error(energy))[0]
+    energy = np.linspace(0, 8, 400) ** 2
+    # The error falls like exp(−ρ/2) for large ρ, so no slower rate is needed.
+    rates = np.geomspace(0.5, 40, 14)
+    exponentials = np.exp(-np.outer(energy, rates))
+    return rates, np.linalg.lstsq(exponentials, sign_error(energy))[0]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,12 +80,14 @@ class LeastFavourable(RegressionProblem):
     @functools.lru_cache(maxsize=256)  # noqa: B019
     def levels(self, n: int) -> Levels:
         """The family at sample size n: the m at which the signs are just too weak to detect."""
-        ratio = n * self._levels(1).heights[0] ** 2 / self.noise**2
-        guess = ratio ** (1 / (2 * self.beta + self.dim))
+        signal_to_noise = n * self._levels(1).heights[0] ** 2 / self.noise**2
+        # At this m a cell's samples have an energy of one, and the worst m lies near it.
+        guess = signal_to_noise ** (1 / (2 * self.beta + self.dim))
         cells = np.unique(np.geomspace(guess / 3, guess * 3, 60).clip(1, 2**16).round())
         candidates = [self._levels(m) for m in cells]
-        squares = np.array([levels.heights[0] ** 2 for levels in candidates])
-        risks = squares * sign_error(n * squares / cells**self.dim / self.noise**2)
+        squared_heights = np.array([levels.heights[0] ** 2 for levels in candidates])
+        energies = n * squared_heights / cells**self.dim / self.noise**2
+        risks = squared_heights * sign_error(energies)
         return candidates[np.argmax(risks)]
 
     def target(self, key: PRNGKeyArray, n: int = 1024) -> Series:
@@ -97,11 +107,15 @@ class LeastFavourable(RegressionProblem):
         from scipy.stats import qmc
 
         levels = self.levels(n)
-        square, share = levels.heights[0] ** 2, levels.scales[0] ** -self.dim
+        squared_height = levels.heights[0] ** 2
+        cell_volume = levels.scales[0] ** -self.dim
+
+        # These are the energies that one sample adds to its cell, by where in the cell it falls.
         points = qmc.Sobol(self.dim, seed=0).random_base2(16)
         energies = np.prod(levels.bump.profile(points) ** 2, axis=1)
-        energies *= square / self.noise**2 / energies.mean()
+        energies *= squared_height / self.noise**2 / energies.mean()
+
+        # For each rate, E exp(−rate · ρ) is one sample's factor to the power n.
         rates, weights = _as_exponentials()
-        lost = np.expm1(-np.outer(rates, energies)).mean(axis=1)
-        risk = square * weights @ np.exp(n * np.log1p(share * lost))
-        return float(risk)
+        factor_minus_one = cell_volume * np.expm1(-np.outer(rates, energies)).mean(axis=1)
+        return float(squared_height * weights @ np.exp(n * np.log1p(factor_minus_one)))
