@@ -9,9 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn import config_context
 from sklearn.model_selection import GridSearchCV, cross_val_score
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
+from sklearn.preprocessing import FunctionTransformer, StandardScaler
 
 import dare
 from dare.catalogue import ESTIMATORS
@@ -94,6 +95,16 @@ def test_built_in_estimators_work_in_scikit_learn(kind):
     assert fitted.score(X[1], Y[1]) > 0.98
     pipeline = make_pipeline(StandardScaler(), ESTIMATORS[kind]())
     assert cross_val_score(pipeline, X[0], Y[0], cv=2).min() > 0.95
+
+
+@pytest.mark.parametrize("routing", [False, True])
+def test_a_pipeline_scores_and_passes_beta_on_with_or_without_metadata_routing(routing):
+    pipeline = make_pipeline(FunctionTransformer(), dare.Neighbours())
+    with config_context(enable_metadata_routing=routing):
+        pipeline.fit(X[0], Y[0], **{"beta" if routing else "neighbours__beta": 0.3})
+        score = pipeline.score(X[1], Y[1])
+    assert score == dare.Neighbours().fit(X[0], Y[0], beta=0.3).score(X[1], Y[1])
+    assert score != dare.Neighbours().fit(X[0], Y[0]).score(X[1], Y[1])
 
 
 def test_a_grid_search_sets_an_estimators_settings():

@@ -62,11 +62,11 @@ class ScikitInterface:
             raise NotFittedError("call fit before predict")
         return np.asarray(vars(self)["model_"](checks.numbers("X", X)), np.float64).reshape(-1)
 
-    def score(self, X: Any, y: Any) -> float:
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The coefficient of determination R²."""
         from sklearn.metrics import r2_score
 
-        return float(r2_score(y, self.predict(X)))
+        return float(r2_score(y, self.predict(X), sample_weight=sample_weight))
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
         """The settings, by name."""
@@ -81,6 +81,18 @@ class ScikitInterface:
         vars(self).clear()
         vars(self).update(vars(changed))
         return self
+
+    def get_metadata_routing(self) -> Any:
+        """What a pipeline may pass on when metadata routing is on, as it is once SKADA is imported."""
+        from sklearn.utils.metadata_routing import MetadataRequest
+
+        request = MetadataRequest(owner=type(self).__name__)
+        request.fit.add_request(param="beta", alias=True)
+        request.fit.add_request(param="seed", alias=True)
+        # A pipeline always passes sample_weight to score, if only as None. Real weights are
+        # refused, because a search would then score with them and fit without them.
+        request.score.add_request(param="sample_weight", alias=None)
+        return request
 
     def __sklearn_clone__(self) -> Self:
         return dataclasses.replace(self)  # type: ignore[type-var]
