@@ -50,7 +50,7 @@ class SieveModel(eqx.Module):
                 return self.offset + self.kinks.in_jax(x) @ self.readout
         kinks = Kinks(*(np.asarray(array, np.float64) for array in self.kinks))
         # The features' last column passes any y through, which here adds the offset.
-        readout = np.append(self.readout, 1)
+        readout = np.append(self.readout, np.float64(1))
         blocks = np.array_split(np.asarray(x), len(x) // POINTS_AT_ONCE + 1)
         values = [kinks(block, np.full(len(block), self.offset)) @ readout for block in blocks]
         return np.concatenate(values)
