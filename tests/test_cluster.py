@@ -93,7 +93,8 @@ def test_killed_workers_end_with_a_message_and_a_run_that_resumes(
         risks_at_64 = dare.sweep(dare.Holder(), estimator, [64], 3, client=client, out=tmp_path)
         if not restarts:
             monkeypatch.setattr(cluster, "GRACE", 1)
-            client.cluster.workers[0].auto_restart = False
+            # Despite its name, this only tells the nanny not to restart a worker that dies.
+            client.cluster.workers[0].close_gracefully()
         with pytest.raises(dare.Stopped, match=message):
             risks(dare.Holder(), estimator, client=client, out=tmp_path)
     assert dare.load(tmp_path).table.equals(risks_at_64.table)

@@ -76,10 +76,12 @@ def run_on_cluster(
             running.add(future)
             future.add_done_callback(lambda _: ended.put(future))
 
+        # Look before any task can kill a worker. A cluster that has had none yet may be waiting in
+        # a batch queue, so it gets as long as it needs.
+        last_seen = time.monotonic() if client.nthreads() else None
         waiting = iter(range(len(tasks)))
         for index in itertools.islice(waiting, IN_FLIGHT):
             submit(index)
-        last_seen = None
         while running:
             try:
                 future = ended.get(timeout=1)
