@@ -10,9 +10,9 @@ def is_traced(*trees: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
 
 
-def is_being_compiled() -> bool:
-    """Whether an outer `jit` is recording this code, even if its arguments are constants."""
-    return is_traced(jax.device_put(0))
+def is_transformed(*arguments: Any) -> bool:
+    """Whether the arguments are traced, or an outer `jit` records this code although they are not."""
+    return is_traced(arguments) or is_traced(jax.device_put(0))
 
 
 @jax.tree_util.register_static

@@ -15,7 +15,7 @@ from dare.core.data import Data
 from dare.core.fit import Fit
 from dare.core.hints import Hints
 from dare.core.precision import large_offset
-from dare.core.tracing import is_being_compiled, is_traced
+from dare.core.tracing import is_traced, is_transformed
 from dare.estimators.base import Estimator
 from dare.runtime.usercode.compilation import Compilations
 from dare.runtime.usercode.survey import digest_of_files
@@ -80,7 +80,7 @@ class JaxEstimator(Estimator):
         n, dim = data.x.shape
         program = self.program(n, dim, hints)
         data, origin, offset = self.centred(data)
-        if is_traced(key, data) or is_being_compiled():
+        if is_transformed(key, data):
             # Only the outermost `jit` may have options, and it has one n, so padding saves nothing.
             fit = self._compiler(call)(program, key, data)
         else:

@@ -16,7 +16,7 @@ from dare.core.data import Data, check_points
 from dare.core.fit import Fit
 from dare.core.hints import Hints
 from dare.core.scaling import OfN
-from dare.core.tracing import is_being_compiled, is_traced
+from dare.core.tracing import is_traced, is_transformed
 from dare.estimators import ridge
 from dare.estimators.base import Estimator
 from dare.estimators.kinks import ROWS, Kinks
@@ -95,7 +95,7 @@ class Sieve(Estimator):
         return super().columns(n, dim, hints) | {"width": self.width_at(n, hints)}
 
     def estimate(self, key: PRNGKeyArray, data: Data, hints: Hints) -> Fit:
-        if is_traced(key, data) or is_being_compiled():
+        if is_transformed(key, data):
             return self._by_callback(key, data, hints)
         return next(self.estimate_each([key], [data], hints))
 

@@ -17,7 +17,7 @@ from dare.core.fit import Fit
 from dare.core.hints import Hints
 from dare.core.precision import large_offset
 from dare.core.statuses import has_failed, status_of
-from dare.core.tracing import is_being_compiled, is_traced
+from dare.core.tracing import is_transformed
 from dare.estimators.base import Estimator
 from dare.estimators.compiled import JaxEstimator, Program
 from dare.fitting.batches import call_each, in_turn, side_by_side, take
@@ -69,7 +69,7 @@ class Predictor:
         m, dim = self.origins.shape
         if np.ndim(x) != 3 or np.shape(x)[::2] != (m, dim):
             raise InputError(f"x has shape {np.shape(x)}, not [{m}, k, {dim}]")
-        traced = is_traced(self, x) or is_being_compiled()
+        traced = is_transformed(self, x)
         xp: Any = jnp if traced else np
         x = xp.asarray(x)
         if self.sizes and (traced or self.compiled_call_each):
@@ -114,7 +114,7 @@ def fit_many(
         1.5
     """
     method, key = adopt(estimator, "regression"), as_key(key)
-    traced = is_traced(key, x, y) or is_being_compiled()
+    traced = is_transformed(key, x, y)
     stays_in_jax = traced or devices.batching()
     data = Data(
         *(a if isinstance(a, jax.Array) and stays_in_jax else np.asarray(a) for a in (x, y))

@@ -53,7 +53,9 @@ class Dataset(Problem):
         object.__setattr__(self, "y", y.ravel().astype(float))
         checks.whole("the number of columns of x", self.inputs, 1, checks.MAX_INPUTS)
         checks.real("test_share", self.test_share, 0, 0.9, above=True)
-        checks.whole("the number of rows of x that are left to train on", self.largest_size, 8)
+        checks.whole(
+            "the number of rows of x that are left to train on", self.largest_size, checks.MIN_SIZE
+        )
         object.__setattr__(self, "metrics", metrics.by_column(self.metrics) or None)
         for column, each in (self.metrics or {}).items():
             if not isinstance(metrics.as_metric(each).points, int | None):

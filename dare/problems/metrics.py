@@ -8,6 +8,7 @@ import numpy as np
 
 from dare.core import checks, names
 from dare.core.checks import InputError
+from dare.core.columns import RESERVED
 from dare.problems.functions import call
 from dare.theory import Theory, minimax_exponent
 
@@ -15,9 +16,8 @@ DENSE = 2**16
 """The points of the sup norm. The test points alone miss the largest error by up to a tenth."""
 CENTRE = "centre"
 TAKEN = (
-    *("problem", "estimator", "n", "replicate", "risk", "status", "reason", "exponent"),
-    *("reference", "floor", "data", "retries", "warning", "path", "steps", "train_loss"),
-    *("rounding_step", "joint_risk"),
+    *RESERVED,
+    *("exponent", "warning", "path", "steps", "train_loss", "rounding_step", "joint_risk"),
 )
 """Names that dare reads from a table, and that no metric may have."""
 

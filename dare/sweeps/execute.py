@@ -11,6 +11,7 @@ import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
+from dare.core.columns import RESERVED
 from dare.core.data import Keys
 from dare.core.fit import Fit
 from dare.core.statuses import status_of
@@ -26,8 +27,6 @@ DEVICE_FAULT = re.compile(r"RESOURCE_EXHAUSTED|CUDA[_ ]ERROR|CU[A-Z]+_STATUS|out
 PROGRAM_FAULT = re.compile(r"callback|INVALID_ARGUMENT|UNIMPLEMENTED", re.I)
 ROUNDED = "rounded", "float32 is too coarse at the level of y; subtract it, or enable JAX's x64"
 NOT_FINITE = "diverged", "the predictions are not finite"
-RESERVED = *Cell._fields, "risk", "status", "reason", "reference", "floor", "data", "retries"
-"""The columns that a sweep fills. An estimator's own columns must not overwrite them."""
 
 
 class Done(NamedTuple):

@@ -1,0 +1,7 @@
+"""The names in a table of risks that belong to the sweep itself."""
+
+RESERVED = (
+    *("problem", "estimator", "n", "replicate"),
+    *("risk", "status", "reason", "reference", "floor", "data", "retries"),
+)
+"""The columns that a sweep fills. Neither a metric nor an estimator may overwrite them."""
