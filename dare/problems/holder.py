@@ -13,7 +13,7 @@ from dare.core.data import Data, Keys
 from dare.core.hints import Hints
 from dare.problems import designs
 from dare.problems.bumps import MAX_ACTIVE
-from dare.problems.features import Composed, folded_projections
+from dare.problems.features import FEATURES, Composed, free_weights
 from dare.problems.reference import best_linear_risk
 from dare.problems.regression import RegressionProblem
 from dare.problems.scoring import Placed, RegressionDraw
@@ -40,6 +40,7 @@ class Holder(RegressionProblem):
         beta: The smoothness β.
         dim: The dimension d.
         feature_dim: The dimension d_g that a ReLU network g₀ maps onto. By default g₀ = identity.
+        features: That g₀: `folded` linear projections, or a nonlinear random `network`.
         radius: Scales f_s into C^β(K). By default its heights are sⱼ^−β and K is large;
             with K near σ, almost all of the signal is lost in noise.
         reveal_features: Hands estimators g₀(x) in place of x: an oracle for compositions.
@@ -55,6 +56,7 @@ class Holder(RegressionProblem):
     beta: float = 1.0
     dim: int = 2
     feature_dim: int | None = None
+    features: str = dataclasses.field(default="folded", kw_only=True)
     radius: float | None = dataclasses.field(default=None, kw_only=True)
     reveal_features: bool = dataclasses.field(default=False, kw_only=True)
 
@@ -66,6 +68,9 @@ class Holder(RegressionProblem):
                 raise InputError(
                     f"feature_dim is {self.feature_dim}; lower it to dim = {self.dim} or less"
                 )
+        checks.one_of("features", self.features, FEATURES)
+        if self.features == "network" and self.active_dim == self.dim:
+            raise InputError(f"features='network' needs a feature_dim below dim = {self.dim}")
         check_smoothness(self.beta, self.active_dim, self.radius)
 
     @property
@@ -86,7 +91,7 @@ class Holder(RegressionProblem):
         outer = self.levels.draw(for_outer)
         if self.active_dim == self.dim:
             return outer
-        return Composed(outer, folded_projections(for_features, self.dim, self.active_dim))
+        return Composed(outer, FEATURES[self.features](for_features, self.dim, self.active_dim))
 
     def draw(self, keys: Keys, n: int) -> RegressionDraw:
         draw = super().draw(keys, n)
@@ -113,14 +118,20 @@ class Holder(RegressionProblem):
 def reference_risk(problem: Holder, n: int) -> float:
     """The mean risk of the best linear predictor that knows the covariance of the random targets.
 
-    It is exact up to n = 512 and approximate beyond. For a composition it is that of a predictor
-    that is given g₀, under uniform features. It needs a uniform design, noise of one variance,
-    σ of at least a hundredth of the target's size, and at most four active dimensions. Otherwise
-    it is NaN.
+    It is exact up to n = 512 and approximate beyond. For a composition it is the risk of such a
+    predictor that is given g₀, under uniform features, plus σ² · (the weights of g₀) / n, which is
+    what least squares pays to learn that many numbers. With `reveal_features` that term is left out.
+
+    It needs a uniform design, noise of one variance, σ of at least a hundredth of the target's
+    size, and at most four active dimensions. Otherwise it is NaN.
     """
     if not isinstance(problem, Holder):
         raise InputError(f"problem is {checks.brief(problem)}; only a Holder has a reference")
     is_uniform = problem.law_of_x == designs.as_design("uniform", problem.dim, None)
     if not is_uniform or math.isnan(problem.law_of_y.variance):
         return math.nan
-    return best_linear_risk(problem.beta, problem.active_dim, problem.radius, problem.noise, n)
+    risk = best_linear_risk(problem.beta, problem.active_dim, problem.radius, problem.noise, n)
+    if problem.active_dim == problem.dim or problem.reveal_features:
+        return risk
+    weights = free_weights(problem.features, problem.dim, problem.active_dim)
+    return risk + problem.noise**2 * weights / n
