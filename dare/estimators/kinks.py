@@ -52,7 +52,7 @@ class Kinks(NamedTuple):
         if dim == 1:
             # On a line, equal gaps are the most even spread.
             directions = np.ones((width, 1))
-            offsets = (np.arange(width) + offsets[0]) / width
+            offsets = (np.arange(width) + offsets[:1]) / width
         else:
             directions = ndtri(points[:, 1:].clip(1e-9))
             directions /= np.linalg.norm(directions, axis=1, keepdims=True)

@@ -17,9 +17,10 @@ from dare.core.fit import Fit
 from dare.core.hints import Hints
 from dare.core.scaling import OfN
 from dare.core.tracing import is_traced, is_transformed
-from dare.estimators import ridge
+from dare.estimators import lattice, ridge
 from dare.estimators.base import Estimator
 from dare.estimators.kinks import ROWS, Kinks
+from dare.estimators.lattice import Lattice
 from dare.runtime.devices import full_precision
 
 ANCHORS = 256
@@ -28,6 +29,8 @@ SEGMENTS = 2**13, 2**17
 """The fewest and the most samples that are added to a Gram matrix at once."""
 POINTS_AT_ONCE = 256
 """Their features stay in a core's cache while the model is evaluated."""
+WIDEST_WITHOUT_LATTICE = 512
+"""A wider layer costs more to solve than a lattice does, and fits no better."""
 NOT_FINITE = "diverged", "the weights are not finite"
 
 
@@ -42,18 +45,21 @@ class SieveModel(eqx.Module):
     kinks: Kinks
     readout: Any
     offset: Any
+    lattice: Lattice | None = None
 
     def __call__(self, x: Any) -> Any:
         check_points(x, len(self.kinks.centre))
         if is_traced(self, x):
             with full_precision():
-                return self.offset + self.kinks.in_jax(x) @ self.readout
+                values = self.offset + self.kinks.in_jax(x) @ self.readout
+                return values + (self.lattice(x, jnp) if self.lattice else 0)
         kinks = Kinks(*(np.asarray(array, np.float64) for array in self.kinks))
         # The features' last column passes any y through, which here adds the offset.
         readout = np.append(self.readout, np.float64(1))
         blocks = np.array_split(np.asarray(x), len(x) // POINTS_AT_ONCE + 1)
         values = [kinks(block, np.full(len(block), self.offset)) @ readout for block in blocks]
-        return np.concatenate(values)
+        fine = Lattice(*map(np.asarray, self.lattice))(np.asarray(x)) if self.lattice else 0
+        return np.concatenate(values) + fine
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -63,13 +69,17 @@ class Sieve(Estimator):
     The wⱼ and tⱼ are frozen, with the kinks wⱼᵀx = tⱼ spread evenly through the data. A sieve is
     a class of functions that grows with n, as this one's width does.
 
+    Where that would need over 512 kinks and d ≤ 4, it keeps 128, and fits what they leave by the
+    hats of a `dare.estimators.lattice`. Those are frozen ReLU networks too, and have no such limit.
+
     It has no optimisation error, so it shows what ReLU networks can do at best. It cannot learn
-    a feature map g₀. Samples are streamed: memory is O(width²), and time at most
-    O(n · width² + width³).
+    a feature map g₀. The kinks take O(width²) memory and at most O(n · width² + width³) time, and
+    the lattice about O(n) of both.
 
     Attributes:
         width: The number of kinks. By default a power of two that grows as n^(d/(2β+d)).
         penalty: The ridge penalty. By default `dare.estimators.ridge.solve` averages over penalties.
+            Giving either setting turns the lattice off.
     """
 
     kind = "sieve"
@@ -84,15 +94,26 @@ class Sieve(Estimator):
         if self.penalty is not None:
             checks.real("penalty", self.penalty, 0)
 
-    def width_at(self, n: int, hints: Hints) -> int:
-        """The number of kinks at sample size n."""
+    def _width_alone(self, n: int, hints: Hints) -> int:
+        """The number of kinks at sample size n, if there is no lattice."""
         # Random kinks approximate a smooth target well only when there are many to spare.
         spare = 4 * min(max(hints.working_beta, 1), 2) ** 2
         wanted = 2 ** math.ceil(math.log2(spare * hints.parameters(n)) - 1e-9)
         return self.width or min(max(wanted, 128), 2048 if n <= 2**16 else 4096)
 
+    def sizes_at(self, n: int, dim: int, hints: Hints) -> tuple[int, int]:
+        """The number of kinks at sample size n, and the lattice's nodes per axis, or 0 for none."""
+        width = self._width_alone(n, hints)
+        is_default = self.width is None and self.penalty is None
+        # A lattice would spend most of its nodes away from a manifold, or on idle directions.
+        suits = hints.dim == dim <= lattice.MOST_AXES
+        if is_default and suits and width > WIDEST_WITHOUT_LATTICE:
+            return 0, lattice.nodes_per_axis(n, dim)
+        return width, 0
+
     def columns(self, n: int, dim: int, hints: Hints) -> dict[str, Any]:
-        return super().columns(n, dim, hints) | {"width": self.width_at(n, hints)}
+        width, nodes = self.sizes_at(n, dim, hints)
+        return super().columns(n, dim, hints) | {"width": width, "lattice_nodes": nodes**dim}
 
     def estimate(self, key: PRNGKeyArray, data: Data, hints: Hints) -> Fit:
         if is_transformed(key, data):
@@ -102,14 +123,15 @@ class Sieve(Estimator):
     def _by_callback(self, key: PRNGKeyArray, data: Data, hints: Hints) -> Fit:
         """Under `jit` and `vmap` the solve still needs float64, so it is handed back to NumPy."""
         n, dim = data.x.shape
-        width = self.width_at(n, hints)
+        width, nodes = self.sizes_at(n, dim, hints)
 
         def floats(*shape: int) -> jax.ShapeDtypeStruct:
             return jax.ShapeDtypeStruct(shape, jnp.result_type(float))
 
         kinks = Kinks(floats(dim), floats(dim), floats(1 + dim, width))  # type: ignore[arg-type]
+        fine = Lattice(floats(dim, lattice.PIECES + 1), floats(*[nodes] * dim)) if nodes else None
         shapes = Fit(
-            SieveModel(kinks, floats(1 + dim + width), floats()),
+            SieveModel(kinks, floats(1 + dim + width), floats(), fine),
             {"train_loss": floats(), "degrees_of_freedom": floats()},
             {NOT_FINITE: jax.ShapeDtypeStruct((), bool)},
         )
@@ -137,7 +159,7 @@ class Sieve(Estimator):
         shared_by = None
         for seed, (x, y) in zip(seeds, datas, strict=True):
             n, dim = x.shape
-            width = self.width_at(n, hints)
+            width, nodes = self.sizes_at(n, dim, hints)
             if shared_by != (width, min(n, ANCHORS)):
                 shared_by = width, min(n, ANCHORS)
                 kinks = Kinks.spread(seed, x[:ANCHORS], width)
@@ -154,23 +176,28 @@ class Sieve(Estimator):
                 readout = ridge.solve(
                     whole, n, unpenalised, penalty=self.penalty, power=power, xp=xp
                 )
-            yield Fit(
-                SieveModel(kinks, readout.weights, np.asarray(offset)),
-                {
-                    "train_loss": readout.train_loss,
-                    "degrees_of_freedom": readout.degrees_of_freedom,
-                },
-                {NOT_FINITE: ~np.isfinite(readout.weights).all()},
-            )
+            model = SieveModel(kinks, readout.weights, np.asarray(offset))
+            freedom, loss = readout.degrees_of_freedom, readout.train_loss
+            if nodes:
+                residuals = y + offset - model(x)
+                fine, its_freedom, loss = lattice.fit_lattice(np.asarray(x), residuals, freedom)
+                # The two stages share the lowest frequencies, so the larger count is nearly theirs.
+                model, freedom = dataclasses.replace(model, lattice=fine), max(freedom, its_freedom)
+            faults = {NOT_FINITE: ~(np.isfinite(readout.weights).all() & np.isfinite(loss))}
+            yield Fit(model, {"train_loss": loss, "degrees_of_freedom": freedom}, faults)
 
     def cost(self, n: int, dim: int, hints: Hints) -> float:
-        width = self.width_at(n, hints)
-        return 0.01 + 2e-11 * n * width**2 + 2e-10 * width**3 + 4e-9 * (n + 8192) * width
+        width, nodes = self.sizes_at(n, dim, hints)
+        kinks = 2e-11 * n * width**2 + 2e-10 * width**3 + 4e-9 * (n + 8192) * width
+        return 0.01 + kinks + 1e-5 * nodes**dim
 
     def memory(self, n: int, dim: int, hints: Hints) -> float:
-        columns = self.width_at(n, hints) + dim
-        return super().memory(n, dim, hints) + 8.0 * columns * (7 * columns + 3 * ROWS)
+        width, nodes = self.sizes_at(n, dim, hints)
+        columns = width + dim
+        # Finding each sample's simplex takes about eight arrays of d + 1 float64 numbers.
+        fine = 64.0 * n * (dim + 1) if nodes else 0
+        return super().memory(n, dim, hints) + 8.0 * columns * (7 * columns + 3 * ROWS) + fine
 
     def doubled(self, n: int, hints: Hints) -> dict[str, Self]:
-        width = 2 * self.width_at(n, hints)
+        width = 2 * self._width_alone(n, hints)
         return {"width": dataclasses.replace(self, width=min(width, checks.MAX_SIEVE_WIDTH))}
