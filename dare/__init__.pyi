@@ -15,6 +15,7 @@ from .estimators.classical import KernelRidge as KernelRidge
 from .estimators.classical import LocalPolynomial as LocalPolynomial
 from .estimators.classical import Neighbours as Neighbours
 from .estimators.compiled import JaxEstimator as JaxEstimator
+from .estimators.composite import Composite as Composite
 from .estimators.mlp import MLP as MLP
 from .estimators.neural import Neural as Neural
 from .estimators.neural import TrainedNetwork as TrainedNetwork

@@ -16,6 +16,7 @@ from dare.adaptation.skada import Skada
 from dare.core import checks
 from dare.estimators.base import Estimator
 from dare.estimators.classical import KernelRidge, LocalPolynomial, Neighbours
+from dare.estimators.composite import Composite
 from dare.estimators.mlp import MLP
 from dare.estimators.neural import Neural
 from dare.estimators.pair import JaxPair
@@ -36,7 +37,7 @@ def _by_kind(*classes: Any) -> dict[str, Any]:
 
 PROBLEMS = _by_kind(Holder, LeastFavourable, Composition, Additive, Regression, Dataset)
 ESTIMATORS = _by_kind(
-    MLP, Neural, Sieve, SparseNetwork, LocalPolynomial, Neighbours, KernelRidge, JaxPair
+    MLP, Composite, Neural, Sieve, SparseNetwork, LocalPolynomial, Neighbours, KernelRidge, JaxPair
 )
 SCENARIOS = _by_kind(Translation, Nuisance, CovariateShift, Mirror, Impossible, Domains)
 METHODS = _by_kind(Discrepancy, Oracle, SourceOnly, DANN, MDD, ImportanceWeighting, SemiSupervised)

@@ -43,7 +43,6 @@ def validation_seconds(run):
     import jax
     import numpy as np
 
-    from dare.networks import RELU
     from dare.networks.initialisation import he_network
     from dare.training.architectures import Dense
     from dare.training.empirical_risk import EmpiricalRisk
@@ -52,19 +51,20 @@ def validation_seconds(run):
 
     @jax.jit
     def loss(network, x, y, start, stop):
-        risk = EmpiricalRisk(Dense((), RELU, True, 0), SquaredError(y, 0, 1, 1, None), x)
+        risk = EmpiricalRisk(Dense(()), SquaredError(y, 0, 1, 1, None), x)
         return risk.on_rows(network, start, stop)
 
     total = 0.0
     fits = run.table[run.table["estimator"] == "mlp"]
-    for (n, width), rows in fits.groupby(["n", "width"]) if len(fits) else ():
+    fits = fits.assign(used=(fits["n"] / fits.get("group_size", 1)).fillna(fits["n"]).astype(int))
+    for (n, width), rows in fits.groupby(["used", "width"]) if len(fits) else ():
         network = he_network(jax.random.key(0), (2, *[int(width)] * 3, 1))
         arguments = jax.device_put((network, np.ones((n, 2), "f"), np.ones(n, "f"), 0, n // 5))
         loss(*arguments).block_until_ready()
         start = time.perf_counter()
         for _ in range(CHECKPOINTS + 1):
             loss(*arguments).block_until_ready()
-        total += (time.perf_counter() - start) * len(rows)
+        total += (time.perf_counter() - start) * rows["networks"].sum()
     return total
 
 

@@ -45,7 +45,7 @@ def test_the_sphere_is_uniform_and_sets_the_rate_by_its_own_dimension():
     assert follows(x[:, 2], scipy.stats.uniform(-1, 2))
     problem = dare.Holder(1, 3, design="spherical")
     assert (problem.theory, problem.ambient_theory) == (-0.5, -0.4)
-    assert dare.MLP().recipe(1000, 3, problem.hints).bottleneck is None
+    assert dare.MLP().recipe(1000, 3, problem.hints).directions is None
 
 
 @pytest.mark.parametrize(("degrees", "scale"), [(1, 1), (2, 1), (3, 3**-0.5)])

@@ -18,8 +18,6 @@ from dare.core.hints import Hints
 from dare.estimators import sieve
 from dare.estimators.kinks import Kinks
 from dare.estimators.local import LocalModel
-from dare.networks import forward, gradients
-from dare.networks.initialisation import spread_network
 from dare.runtime import devices
 
 KEY = jax.random.key(0)
@@ -93,42 +91,11 @@ def test_the_mlp_never_reads_its_padding():
     np.testing.assert_array_equal(*(fit.model(data.x) for fit in fits))
 
 
-@pytest.mark.parametrize("roughness", [0.0, 0.6])
-def test_a_padded_start_is_the_small_network_and_its_padding_gets_no_gradient(roughness):
-    x = np.random.default_rng(0).normal(size=(2, 512)).astype("f")
-    small = spread_network(KEY, x, (6, 5), jnp.float32(roughness))
-    wide_x, used = np.pad(x, [(0, 1), (0, 0)]), jnp.array([2, 6, 5])
-    padded = spread_network(KEY, wide_x, (8, 8), jnp.float32(roughness), used)
-    for level, (a, b) in enumerate(zip(small[:-1], padded, strict=False)):
-        outputs, inputs = a.weight.shape
-        assert not b.weight[outputs:].any()
-        # Whitening leaves the sign of each axis open, so only the spread of a unit is fixed.
-        if not (roughness and level):
-            np.testing.assert_allclose(b.weight[:outputs, :inputs], a.weight, atol=1e-5)
-    spreads = [forward(*each).sums[1][:5].std(axis=1) for each in ((small, x), (padded, wide_x))]
-    np.testing.assert_allclose(*spreads, rtol=1e-4)
-    padded = (*padded[:-1], padded[-1]._replace(weight=jnp.ones((1, 8))))
-    first, second, last = gradients(padded, wide_x, x[:1])
-    assert first.weight[:6, :2].all()
-    assert not any(a.any() for a in (first.bias[6:], second.bias[5:], last.weight[:, 5:]))
-
-
 def test_the_budget_grows_while_the_loss_falls_quickly():
     net, problem = dare.MLP(), dare.Holder(noise=0.01)
-    assert (
-        dare.replay(problem, net, n=1024).row["steps"]
-        > 1.5 * net.recipe(1024, 2, problem.hints).steps
-    )
+    row = dare.replay(problem, net, n=1024).row
+    assert 1.5 * row["step_budget"] < row["steps"] <= row["step_limit"]
     assert dare.replay(problem, dare.MLP(steps=200), n=1024).row["steps"] <= 200
-
-
-def test_a_budget_cut_for_a_higher_rate_is_restored_on_precise_data():
-    net, hints = dare.MLP(), Hints(2, 1)
-    unhurried = dare.MLP(learning_rate=1e-3).recipe(8192, 1, hints).steps
-    noisy, precise = (dare.replay(dare.Holder(2, 1, noise=s), net, n=8192).row for s in (2, 0.2))
-    assert noisy["steps"] < 0.7 * unhurried < precise["steps"]
-    longer = net.doubled(8192, hints)["steps"].recipe(8192, 1, hints)
-    assert longer.learning_rate == net.recipe(8192, 1, hints).learning_rate
 
 
 @pytest.mark.slow

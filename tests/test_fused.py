@@ -363,7 +363,7 @@ def as_on_hopper(monkeypatch):
 
 def test_a_run_says_why_it_did_not_use_the_kernel(as_on_hopper):
     def stepper(**settings):
-        return dare.MLP(**settings).program(256, 2, Hints(1, 2)).stepper
+        return dare.MLP(**settings).program(256, 2, Hints(1, 2)).candidates[0].stepper
 
     as_on_hopper()
     assert stepper().path == stepper(optimizer=optax.adam(1e-3)).path == "fused"
@@ -405,8 +405,8 @@ def test_a_whole_fit_in_the_kernel_matches_the_portable_one(
 def test_the_default_program_compiles_for_an_h100(h100, as_on_hopper):
     as_on_hopper()
     net, hints = dare.MLP(), Hints(1, 2)
-    data = net.pad(Data(np.zeros((300, 3)), np.zeros(300)))
-    programs, datas = stack([(net.padded_program(n, 2, hints), data) for n in (256, 300)])
+    data = net.pad(Data(np.zeros((300, 2)), np.zeros(300)))
+    programs, datas = stack([(net.program(n, 2, hints), data) for n in (256, 300)])
     sharding = jax.NamedSharding(jax.sharding.Mesh([h100], "gpu"), jax.P())
     arguments = jax.tree.map(
         lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding),

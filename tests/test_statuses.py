@@ -73,11 +73,15 @@ def test_only_a_subclass_with_the_same_targets_has_the_benchmarks(family):
     assert not benchmarks(Flat(1, 1))
 
 
-def test_the_probe_for_twice_the_steps_takes_about_twice():
-    problem, default = dare.Holder(noise=0.01), dare.MLP()
+def test_the_probe_for_twice_the_steps_doubles_the_budget_alone():
+    problem, default = dare.Holder(), dare.MLP()
     probe = default.doubled(1024, problem.hints)["steps"]
-    before, after = (dare.replay(problem, each, n=1024).row["steps"] for each in (default, probe))
-    assert 1.6 < after / before < 2.4
+    before, after = (dare.replay(problem, each, n=1024).row for each in (default, probe))
+    assert after["step_budget"] == pytest.approx(2 * before["step_budget"], abs=1)
+    assert (after["learning_rate"], after["networks"]) == (
+        before["learning_rate"],
+        before["networks"],
+    )
     assert dataclasses.replace(probe, step_factor=1) == default
 
 

@@ -67,7 +67,7 @@ def test_batches_across_problems_widths_and_dimensions_give_the_same_risks(monke
     np.testing.assert_allclose(together["risk"], alone["risk"], rtol=0.01)
 
 
-def test_the_ten_cases_are_four_programs_on_an_accelerator(monkeypatch):
+def test_the_ten_cases_share_few_programs_on_an_accelerator(monkeypatch):
     monkeypatch.setattr(devices, "batching", lambda: True)
     spec = Spec.read(Path(__file__).parents[1] / "experiments/specs/atlas.toml")
     spec.override({}, {}, ["mlp"], [], [])
@@ -76,11 +76,12 @@ def test_the_ten_cases_are_four_programs_on_an_accelerator(monkeypatch):
         covered += task.cells
         for name, n in {(cell.problem, cell.n) for cell in task.cells}:
             setting = n, task.problems[name].inputs, task.hints(name)
-            structure = jax.tree.structure(task.estimator.padded_program(*setting))
+            structure = jax.tree.structure(task.estimator.program(*setting))
             programs.add(
                 (structure, task.estimator.shape(*setting), len(task.cells) + task.repeats)
             )
-    assert len(programs) == 4
+    # Each of the four dimensions has one for small n and one for large, and d = 1 a shallow one.
+    assert len(programs) == 9
     assert sorted(covered) == sorted(experiment.cells())
 
 

@@ -90,8 +90,8 @@ def sweep(
     estimator: Annotated[
         list[str] | None,
         Option(
-            help="mlp, sieve, sparse, local-polynomial, knn, kernel-ridge or module:name. "
-            "Repeat for several. [default: mlp, sieve]"
+            help="mlp, composite, sieve, sparse, local-polynomial, knn, kernel-ridge or "
+            "module:name. Repeat for several. [default: mlp, sieve]"
         ),
     ] = None,
     beta: Betas = None,

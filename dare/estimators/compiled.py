@@ -25,7 +25,7 @@ Program = Callable[[PRNGKeyArray, Any], Fit]
 
 
 class Shape(NamedTuple):
-    """What the fits of one batch have in common: the size of their padded x, and `structure`."""
+    """What the fits of one batch have in common: the shape of their padded x, and `structure`."""
 
     rows: int
     inputs: int
@@ -63,10 +63,6 @@ class JaxEstimator(Estimator):
     def shape(self, n: int, dim: int, hints: Hints) -> Shape:
         """On an accelerator, fits of one shape run together, whatever their problem."""
         return Shape(self.capacity(n, dim), dim)
-
-    def padded_program(self, n: int, dim: int, hints: Hints) -> Program:
-        """`program` for an x that zeros pad to `shape`. Its model takes inputs padded alike."""
-        return self.program(n, dim, hints)
 
     def compiler_options(self, n: int, hints: Hints) -> dict[str, Any]:
         """XLA's options for the program."""

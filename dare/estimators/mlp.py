@@ -14,17 +14,15 @@ from dare.core.hints import Hints
 from dare.core.scaling import OfN
 from dare.estimators.compiled import Shape
 from dare.estimators.neural import TrainedNetwork
-from dare.networks import RELU, Activation, fused
+from dare.networks import RELU, Activation
 from dare.networks.activations import as_activation, by_name_if_known
 from dare.runtime import workarounds
 from dare.training import defaults
-from dare.training.architectures import Dense
-from dare.training.bottleneck import PILOTS
+from dare.training.architectures import Architecture, Dense
 from dare.training.recipe import Recipe
-from dare.training.trainer import PILOT_SHARE, Trainer
+from dare.training.resolution import MOST_AXES
 
-PADDED_INPUTS = 3
-"""The kernel's smallest layout holds this many inputs, so fewer are padded to it for nothing."""
+MOST_NETWORKS = 64
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -33,18 +31,25 @@ class MLP(TrainedNetwork):
 
     It minimises the mean of loss(f(xᵢ), yᵢ) over all weights W and biases b, with L = `depth`
     and φ = `activation`. The units start with their bends spread through the data, or with
-    `plain` from He's initialisation. `TrainedNetwork` has the settings of the training: `loss`,
-    `steps`, `step_factor`, `batch_size`, `learning_rate`, `weight_decay`, `optimizer`,
-    `validation` and `plain`.
+    `plain` from He's initialisation. By default several such networks are averaged, which is
+    again a network: `model.network` gives its weights. `TrainedNetwork` has the settings of the
+    training: `loss`, `steps`, `step_factor`, `batch_size`, `learning_rate`, `weight_decay`,
+    `optimizer`, `validation`, `grouped` and `plain`.
+
+    `MLP(networks=1, grouped=False)` is one network, trained on minibatches of the raw samples.
 
     Attributes:
-        width: Units in each hidden layer, or a width per layer. By default 48 to 128, by n.
-        depth: The number of hidden layers. By default 3, or 2 if `width` is left alone too and the
-            target is one-dimensional and so smooth that n supports under a dozen parameters.
+        width: Units in each hidden layer, or a width per layer. By default 48 up to n = 2¹⁴, and
+            beyond that 64, or 128 if the data resolve that much.
+        depth: The number of hidden layers. By default 3, or 2 if `width` is left alone too, d = 1
+            and n ≤ 2,048.
+        networks: How many networks are averaged. By default the data choose up to 8, but with
+            `width`, `optimizer` or `plain` it is one.
         activation: An elementwise function, or `relu`, `leaky-relu`, `requ`, `gelu`, `silu`,
             `elu`, `softplus`, `tanh`, `sigmoid` or `sine`.
         bottleneck: Learn this many directions of x in short pilot runs, and ignore the others.
-            By default d_g, if it is told one below d. 0 turns it off.
+            By default d_g, if it is told one below d. If d > 4 or it is told no β, the data
+            choose up to four directions, or all. 0 turns it off.
 
     Examples:
         >>> median = MLP(width=lambda n: 4 * n ** (1 / 3), loss="absolute")
@@ -55,6 +60,7 @@ class MLP(TrainedNetwork):
     kind = "mlp"
     width: int | Sequence[int] | OfN | None = None
     depth: int | OfN | None = None
+    networks: int | OfN | None = None
     activation: str | Activation = "relu"
     bottleneck: int | OfN | None = None
 
@@ -75,8 +81,10 @@ class MLP(TrainedNetwork):
             object.__setattr__(self, "depth", len(self.width))
         if self.depth is not None:
             checks.whole("depth", self.depth, 1, checks.MAX_DEPTH)
-        for width in self.widths_at(checks.MIN_SIZE, Hints(None, 1)):
+        for width in self._layers(checks.MIN_SIZE, 1)[0]:
             checks.whole("width", width, 1, checks.MAX_WIDTH)
+        if self.networks is not None:
+            checks.whole("networks", self.networks, 1, MOST_NETWORKS)
         if self.bottleneck is not None:
             checks.whole("bottleneck", self.bottleneck, 0, checks.MAX_DIM)
         if self.bottleneck and (self.optimizer is not None or not self.validation):
@@ -104,78 +112,58 @@ class MLP(TrainedNetwork):
     def _is_relu(self) -> bool:
         return as_activation(self.activation) is RELU
 
-    def widths_at(self, n: int, hints: Hints) -> tuple[int, ...]:
-        """The widths of the hidden layers at sample size n."""
+    def _layers(self, n: int, dim: int) -> list[tuple[int, ...]]:
+        """The widths of the hidden layers, for each network that the data may choose."""
         if isinstance(self.width, tuple):
-            return self.width
-        if self.width is None:
-            return (defaults.width(n, hints),) * (self.depth or defaults.depth(n, hints))
-        return (self.width,) * (self.depth or defaults.DEPTH)  # type: ignore[return-value]
+            return [self.width]
+        if self.width is not None:
+            return [(self.width,) * (self.depth or defaults.DEPTH)]  # type: ignore[list-item]
+        widths = defaults.widths(n) if self._is_default_training else (64,)
+        return [(width,) * (self.depth or defaults.depth(n, dim)) for width in widths]
 
-    def _bottleneck(self, dim: int, hints: Hints) -> int | None:
-        """The number of directions to learn, or None if all are kept."""
-        rank = self.bottleneck
-        if rank is None:
-            has_pilots = self.optimizer is None and self.validation and not self.plain
-            rank = hints.dim if has_pilots and not hints.curved else 0
-        return rank if 0 < rank < dim else None
+    def _directions(self, dim: int, hints: Hints) -> int | None:
+        """How many directions of x to seek. With 0 the data choose, and with None all are kept."""
+        if self.bottleneck is not None:
+            return self.bottleneck if 0 < self.bottleneck < dim else None
+        if dim == 1 or hints.curved or not (self._is_default_training and self.validation):
+            return None
+        if hints.dim < dim:
+            return hints.dim
+        # A problem that states β and has few inputs has said that they all matter.
+        return 0 if hints.beta is None or dim > MOST_AXES else None
 
     def recipe(self, n: int, dim: int, hints: Hints) -> Recipe:
-        recipe = super().recipe(n, dim, hints)
-        return dataclasses.replace(recipe, bottleneck=self._bottleneck(dim, hints))
+        chooses = self.networks is None and self.width is None and self._is_default_training
+        return dataclasses.replace(
+            super().recipe(n, dim, hints),
+            networks=defaults.most_networks(n) if chooses else self.networks or 1,
+            chooses_networks=chooses,
+            directions=self._directions(dim, hints),
+        )
 
-    def architecture(self, n: int, dim: int, hints: Hints) -> Dense:
-        roughness = np.asarray(defaults.roughness(n, hints), np.float32)
+    def architectures(self, n: int, dim: int) -> list[Architecture]:
         activation = as_activation(self.activation)
-        return Dense(self.widths_at(n, hints), activation, self.plain, roughness)
+        rescales = self._is_relu and self._is_default_training
+        return [Dense(widths, activation, self.plain, rescales) for widths in self._layers(n, dim)]
 
     def columns(self, n: int, dim: int, hints: Hints) -> dict[str, Any]:
-        widths = self.widths_at(n, hints)
-        return super().columns(n, dim, hints) | {"width": max(widths), "depth": len(widths)}
+        return super().columns(n, dim, hints) | {"depth": len(self._layers(n, dim)[0])}
 
     def compiler_options(self, n: int, hints: Hints) -> dict[str, Any]:
-        return workarounds.compiler_options(self.widths_at(n, hints))
+        return workarounds.compiler_options(self._layers(n, hints.dim)[-1])
 
     def _size(self, n: int, dim: int, hints: Hints) -> tuple[int, int]:
-        widths = self.widths_at(n, hints)
+        widths = self._layers(n, dim)[0]
         return sum(a * b for a, b in itertools.pairwise((dim, *widths))), sum(widths)
 
-    def cost(self, n: int, dim: int, hints: Hints) -> float:
-        pilots = PILOTS if self._bottleneck(dim, hints) else 0
-        return super().cost(n, dim, hints) * (1 + pilots * PILOT_SHARE)
-
-    def memory(self, n: int, dim: int, hints: Hints) -> float:
-        # The bottleneck solves for dim · rank unknowns, with four copies of their matrix.
-        unknowns = dim * (self._bottleneck(dim, hints) or 0)
-        return super().memory(n, dim, hints) + 16.0 * unknowns**2
+    def shape(self, n: int, dim: int, hints: Hints) -> Shape:
+        recipe = self.recipe(n, dim, hints)
+        structure = *self._layers(n, dim), recipe.directions, recipe.networks
+        return Shape(self.capacity(n, dim), dim, structure)
 
     def doubled(self, n: int, hints: Hints) -> dict[str, Self]:
-        widths = tuple(min(2 * width, checks.MAX_WIDTH) for width in self.widths_at(n, hints))
-        return super().doubled(n, hints) | {"width": dataclasses.replace(self, width=widths)}
-
-    # On an accelerator, networks are padded with idle units, so that a sweep compiles few programs.
-
-    @property
-    def _can_be_padded(self) -> bool:
-        """Only ReLU and AdamW surely leave a unit with zero weights as it is."""
-        return self._is_relu and self.optimizer is None and not self.plain
-
-    def _padded_sizes(self, n: int, dim: int, hints: Hints) -> tuple[int, tuple[int, ...]]:
-        """The inputs and the hidden widths."""
-        widths = self.widths_at(n, hints)
-        if not self._can_be_padded:
-            return dim, widths
-        if self.width is None:
-            widths = (fused.padded_width(max(widths)),) * len(widths)
-        return dim if self._bottleneck(dim, hints) else max(dim, PADDED_INPUTS), widths
-
-    def shape(self, n: int, dim: int, hints: Hints) -> Shape:
-        inputs, widths = self._padded_sizes(n, dim, hints)
-        return Shape(self.capacity(n, dim), inputs, (*widths, self._bottleneck(dim, hints)))
-
-    def padded_program(self, n: int, dim: int, hints: Hints) -> Trainer:
-        inputs, widths = self._padded_sizes(n, dim, hints)
-        dense = self.architecture(n, dim, hints)
-        used = np.array([dim, *dense.widths], np.int32)
-        padded = dataclasses.replace(dense, widths=widths, used=used)
-        return self._trainer(self.recipe(n, dim, hints), padded, inputs)
+        widths = tuple(min(2 * width, checks.MAX_WIDTH) for width in self._layers(n, hints.dim)[-1])
+        # A given width would otherwise turn the averaging off, and the probe would change two things.
+        networks = self.networks if self.width else self.networks or defaults.most_networks(n)
+        wider = dataclasses.replace(self, width=widths, networks=networks)
+        return super().doubled(n, hints) | {"width": wider}

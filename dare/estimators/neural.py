@@ -11,6 +11,7 @@ from typing import Any, Self
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jaxtyping import Array, PRNGKeyArray
 
@@ -19,16 +20,17 @@ from dare.core.checks import InputError
 from dare.core.hints import Hints
 from dare.core.scaling import OfN
 from dare.estimators.compiled import JaxEstimator
-from dare.networks.losses import Loss, as_loss
+from dare.networks.losses import SQUARED, Loss, as_loss
 from dare.runtime import devices, workarounds
 from dare.runtime.usercode.compilation import guarded
 from dare.runtime.usercode.isolation import isolated
-from dare.training import defaults
-from dare.training.architectures import Architecture, UsersModule
+from dare.training import pilots
+from dare.training.architectures import START_ROWS, Architecture, UsersModule
 from dare.training.padded import block_rows
 from dare.training.recipe import Recipe
+from dare.training.resolution import Resolution
 from dare.training.steppers.select import select_stepper
-from dare.training.trainer import START_ROWS, Trainer
+from dare.training.trainer import Candidate, Trainer
 
 CAPACITIES = 2**14, 2**16, 2**18, 2**20, checks.MAX_SIZE
 """Samples are padded to the first of these that holds them."""
@@ -40,22 +42,24 @@ FACTORISATIONS = re.compile(r"\b(lu|qr|svd|eigh?|cholesky|triangular_solve)[\[ ]
 class TrainedNetwork(JaxEstimator):
     """Minimises the mean loss over the weights of a network, by AdamW on minibatches.
 
-    By default it standardises x and y, searches for the stopping time on a hold-out, and finishes
-    on all n samples with a falling learning rate.
+    By default it standardises x and y, measures how much detail the sample resolves, searches for
+    the stopping time on a hold-out, and finishes on all n samples with a falling learning rate.
 
     Attributes:
         loss: `squared`, `absolute`, `huber(threshold)`, `pinball(quantile)`, `cross-entropy`, a
             `Loss`, or a function `loss(prediction, y)` of one sample in the units of y. With
             `cross-entropy`, y is from 0 to 1 and the fit is a probability.
-        steps: The most optimiser steps. By default they grow with n, and four to eight times
-            more while the hold-out loss still falls quickly. Giving `steps` or `learning_rate`
-            turns off the default's trade of steps for a higher rate.
+        steps: The most optimiser steps of each network. By default they follow the detail that the
+            sample resolves, and grow up to 16-fold while the hold-out loss still falls quickly.
         step_factor: Multiplies the steps, given or default, and changes nothing else.
         batch_size: Samples per step.
         learning_rate: The peak rate of AdamW.
         weight_decay: Its weight decay.
         optimizer: Any optax optimiser in its place. It keeps its own schedule and gets no finish.
         validation: The share of the n samples that is held out. With 0 the last iterate is kept.
+        grouped: Whether to train on the means of groups of neighbouring samples, where the groups
+            can be much finer than the sample resolves. It applies to the squared loss alone, and
+            not with `optimizer` or `plain`.
         plain: Leaves x and y unscaled, as in a textbook.
     """
 
@@ -67,6 +71,7 @@ class TrainedNetwork(JaxEstimator):
     weight_decay: float | OfN = 0.0
     optimizer: optax.GradientTransformation | OfN | None = None
     validation: float | OfN = 0.2
+    grouped: bool = True
     plain: bool = False
 
     def check_settings(self) -> None:
@@ -79,6 +84,7 @@ class TrainedNetwork(JaxEstimator):
             checks.real("learning_rate", self.learning_rate, 0, above=True)
         checks.real("weight_decay", self.weight_decay, 0)
         checks.real("validation", self.validation, 0, 0.5)
+        checks.flag("grouped", self.grouped)
         checks.flag("plain", self.plain)
         if self.optimizer is not None:
             if not isinstance(self.optimizer, optax.GradientTransformation):
@@ -117,49 +123,55 @@ class TrainedNetwork(JaxEstimator):
         return shape
 
     @abstractmethod
-    def architecture(self, n: int, dim: int, hints: Hints) -> Architecture:
-        """The network at sample size n."""
+    def architectures(self, n: int, dim: int) -> list[Architecture]:
+        """The networks that the data choose from at sample size n, narrowest first."""
+
+    @property
+    def _is_default_training(self) -> bool:
+        """A user's optimiser and `plain` ask for the textbook's training, on the raw samples."""
+        return self.optimizer is None and not self.plain
 
     def recipe(self, n: int, dim: int, hints: Hints) -> Recipe:
-        """The training settings at sample size n, with every default filled in."""
-        halvings = self._halvings(n, hints)
-        steps = self.steps or defaults.steps(n, hints, halvings)
-        rate = self.learning_rate or self._rate_factor * defaults.learning_rate(n, hints, halvings)
-        may_extend = self.steps is None and self.optimizer is None
+        """The training settings at sample size n."""
+
+        def number(value: Any) -> np.ndarray | None:
+            return np.asarray(value, np.float32) if value else None
+
+        loss = as_loss(self.loss)
         return Recipe(
-            n=n,
-            held_out=max(1, round(self.validation * n)) if self.validation else 0,
-            steps=min(math.ceil(self.step_factor * steps), checks.MAX_STEPS),
-            extension=defaults.EXTENSION * 2**halvings if may_extend and self.validation else 1,
+            n=np.asarray(n, np.int32),
+            validation=number(self.validation),
+            steps=number(self.steps),
+            step_factor=number(self.step_factor),
+            learning_rate=number(self.learning_rate),
+            guess=Resolution(
+                number(hints.parameters(n) / (hints.dim + 1)),
+                np.asarray(hints.dim, np.int32),
+                number(hints.working_beta),
+            ),
+            directions=None,
+            networks=1,
+            chooses_networks=False,
+            measures=self._is_default_training,
+            groups=self.grouped and self._is_default_training and loss == SQUARED,
             batch_size=self.batch_size,
-            learning_rate=float(rate),
             weight_decay=float(self.weight_decay),
             optimizer=self.optimizer,
-            loss=as_loss(self.loss),
-            bottleneck=None,
+            loss=loss,
             plain=self.plain,
         )
 
-    @property
-    def _rate_factor(self) -> float:
-        """The default learning rate, as a multiple of that of the default ReLU network."""
-        return 1.0
-
-    def _halvings(self, n: int, hints: Hints) -> float:
-        """Steps are traded for a higher rate only if the user has set neither."""
-        if self.optimizer is not None or self.steps or self.learning_rate or self.plain:
-            return 0
-        return defaults.halvings(n, hints)
-
     def program(self, n: int, dim: int, hints: Hints) -> Trainer:
-        return self._trainer(self.recipe(n, dim, hints), self.architecture(n, dim, hints), dim)
-
-    def _trainer(self, recipe: Recipe, architecture: Architecture, inputs: int) -> Trainer:
-        stepper = select_stepper(recipe, architecture, inputs, self._compilations.remember)
-        return Trainer.of(recipe, architecture, stepper)
-
-    def columns(self, n: int, dim: int, hints: Hints) -> dict[str, Any]:
-        return super().columns(n, dim, hints) | self.recipe(n, dim, hints).columns()
+        recipe, remember = self.recipe(n, dim, hints), self._compilations.remember
+        candidates = [
+            Candidate(architecture, select_stepper(recipe, architecture, dim, remember))
+            for architecture in self.architectures(n, dim)
+        ]
+        if recipe.directions is None:
+            return Trainer(recipe, tuple(candidates))
+        return Trainer(
+            recipe, tuple(candidates), select_stepper(recipe, pilots.DENSE, dim, remember)
+        )
 
     def capacity(self, n: int, dim: int) -> int:
         # On an accelerator small fits run beside large ones for nothing, and compiling is slow.
@@ -192,7 +204,8 @@ class TrainedNetwork(JaxEstimator):
     def cost(self, n: int, dim: int, hints: Hints) -> float:
         weights, _ = self._size(n, dim, hints)
         seconds_per_step = 1e-5 + 9e-11 * self.batch_size * weights
-        return 0.02 + self.recipe(n, dim, hints).steps * seconds_per_step
+        steps = self.steps or 4 * (250 + 10 * math.sqrt(n))
+        return 0.02 + self.step_factor * steps * seconds_per_step
 
     def memory(self, n: int, dim: int, hints: Hints) -> float:
         weights, units = self._size(n, dim, hints)
@@ -244,16 +257,13 @@ class Neural(TrainedNetwork):
                 "build returned nothing to train; return a pytree that holds the weights"
             )
 
-    def architecture(self, n: int, dim: int, hints: Hints) -> UsersModule:
-        return UsersModule(self.build)
-
-    @property
-    def _rate_factor(self) -> float:
-        return defaults.RATE_FOR_OTHER_NETWORKS
+    def architectures(self, n: int, dim: int) -> list[Architecture]:
+        return [UsersModule(self.build)]
 
     def _size(self, n: int, dim: int, hints: Hints) -> tuple[int, int]:
         def one_step(key: PRNGKeyArray, x: Array) -> Any:
-            architecture, weights = UsersModule(self.build).start(key, x)
+            architecture = UsersModule(self.build).drawn(key, dim)
+            weights = architecture.first_weights(key, x)
             architecture.outputs(weights, x)
             return architecture.gradient(weights, x, lambda outputs: outputs, jnp.int32(0))
 

@@ -18,7 +18,7 @@ from dare.core.tracing import is_traced
 from dare.estimators.base import Estimator
 from dare.estimators.mlp import MLP
 from dare.networks import Layer, Network
-from dare.training.architectures import NetworkModel
+from dare.training.models import NetworkModel
 
 CORE_DEPTH = 3
 """The hidden layers of the dense network that is trained."""

@@ -82,7 +82,7 @@ def run_batch(estimator: JaxEstimator, jobs: Sequence[Job]) -> list[Outcome]:
 
     @functools.cache
     def prepare(n: int, dim: int, hints: Hints) -> tuple[Program, Any]:
-        program = estimator.padded_program(n, dim, hints)
+        program = estimator.program(n, dim, hints)
         leaves, structure = jax.tree.flatten(program)
         forms = tuple(leaf.shape if eqx.is_array(leaf) else leaf for leaf in leaves)
         return program, (estimator.shape(n, dim, hints), structure, forms)

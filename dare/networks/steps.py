@@ -17,6 +17,10 @@ class Batches(NamedTuple):
     y: Float[Array, "entries batch"]
     period: Int[Array, ""]
 
+    def at(self, step: Array) -> tuple[Array, Array]:
+        entry = lax.rem(step, self.period)
+        return self.x[entry], self.y[entry]
+
 
 class BatchLoss(NamedTuple):
     """A minibatch's loss and its gradient. Both take the weights, x [d, batch], y and the step."""
@@ -36,7 +40,7 @@ def advance(
     optimizer: optax.GradientTransformation,
     weights: Any,
     state: optax.OptState,
-    batches: Batches,
+    batch_at: Callable[[Array], tuple[Array, Array]],
     start: Int[Array, ""],
     stop: Int[Array, ""],
     loss: BatchLoss = RELU_SQUARED,
@@ -46,8 +50,7 @@ def advance(
 
     def step(t: Array, carry: tuple[Any, optax.OptState]) -> tuple[Any, optax.OptState]:
         weights, state = carry
-        entry = lax.rem(t, batches.period)
-        x, y = batches.x[entry], batches.y[entry]
+        x, y = batch_at(t)
         gradient = loss.gradient(weights, x, y, t)
 
         def value_at(weights: Any) -> Array:

@@ -136,7 +136,7 @@ class Rate:
     @property
     def cause(self) -> str | None:
         """What the table itself shows to hold the curve back. Only a diagnosis tests for more."""
-        if self.flawed.keys() & {"unconverged", "dead"}:
+        if self.flawed.keys() & {"unconverged", "dead", "stuck"}:
             return "training"
         if self.verdict != "slower":
             return None

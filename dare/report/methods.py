@@ -4,12 +4,11 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-import pandas as pd
-
 from dare.core.statuses import FLAWED, MEASURED
 from dare.rates.rate import MARGIN
 from dare.rates.run import Run
 from dare.report.caveats import on_problems, what_was_told
+from dare.report.training import how_they_were_fitted, range_of
 
 BUILT_IN_METRICS = {
     "mae": "the mean absolute error",
@@ -30,6 +29,7 @@ def methods_paragraph(run: Run, column: str = "risk") -> str:
         f"We simulated {problems} with dare {' and '.join(versions)} (seed {settings['seed']}) on "
         f"{' and '.join(sorted(hardware)) or 'an unrecorded machine'}.",
         f"The estimators were {estimators}.",
+        *how_they_were_fitted(run),
         *what_was_told(run),
         f"Each {'was to be' if run.missing else 'was'} fitted at {len(sizes)} sample sizes from "
         f"{sizes[0]} to {sizes[-1]} in {settings['replicates']} independent replicates, and within "
@@ -81,15 +81,8 @@ def _estimator(run: Run, name: str) -> str:
     )
     for column in run.settings.get("resolved", {}).get(name, ()):
         if column in rows and rows[column].notna().any():
-            settings[column] = _range_of(rows[column].dropna())
+            settings[column] = range_of(rows[column].dropna())
     return _listing(name, settings)
-
-
-def _range_of(values: pd.Series) -> str:
-    ends = values.iloc[0], values.iloc[-1]
-    if pd.api.types.is_numeric_dtype(values):
-        ends = f"{values.min():.6g}", f"{values.max():.6g}"
-    return str(ends[0]) if ends[0] == ends[1] else f"{ends[0]} to {ends[1]}"
 
 
 def _outcome(run: Run) -> list[str]:

@@ -25,7 +25,12 @@ from dare.sweeps.plan import Experiment, hints_for
 REPLICATES = 8
 WORTHWHILE = 0.9
 """A doubling helps if it surely lowers the risk, and to this share or less."""
-CAUSES = {"steps": "optimisation", "optimiser": "optimisation", "width": "capacity"}
+CAUSES = {
+    "steps": "optimisation",
+    "restarts": "optimisation",
+    "optimiser": "optimisation",
+    "width": "capacity",
+}
 DOUBLED = 1.7
 """A probe must take this many times the steps. Its length is partly chosen by the data."""
 LEVEL = 0.75

@@ -1,9 +1,8 @@
 """The two kinds of network that the trainer takes: dense layers, and a user's own module."""
 
 import dataclasses
-import inspect
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -11,93 +10,102 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from dare.core.data import check_points
-from dare.networks import Activation, Layer, Network, backward, forward, output
-from dare.networks.activations import as_activation, by_name_if_known
-from dare.networks.initialisation import he_network, spread_network
-from dare.runtime.devices import full_precision
+from dare.networks import RELU, Activation, Network, backward, forward, output
+from dare.networks.activations import by_name_if_known
+from dare.networks.initialisation import he_network, rescaled, spread_network
+from dare.training import defaults
+from dare.training.defaults import Tuning
+from dare.training.models import ModuleModel, Scaling, Stack, averaged_model, on_rows
+from dare.training.resolution import Resolution
 
-Link = Callable[[Array], Array] | None
-
-
-class Scaling(NamedTuple):
-    """How a trained network becomes a function of x as the user gave it.
-
-    The network saw ((x − x_centre) · x_factor) @ projection. Its output u stands for the fitted
-    value link(y_centre + y_scale · u).
-    """
-
-    x_centre: Float[Array, " d"]
-    x_factor: Float[Array, " d"]
-    projection: Float[Array, "d d"] | None
-    y_centre: Array
-    y_scale: Array
-    link: Link
+START_ROWS = 512
+"""The samples that a network's first weights are fitted around."""
 
 
-class Architecture(eqx.Module):
+class Start(NamedTuple):
+    """What the data chose for the first weights, and the rate that goes with them."""
+
+    roughness: Array
+    speeds: Array | None
+    rate: Array
+
+
+class Trainable(eqx.Module):
     """A family of functions, indexed by a pytree of weights. Samples are the columns of x."""
-
-    @abstractmethod
-    def start(self, key: PRNGKeyArray, x: Float[Array, "d N"]) -> tuple["Architecture", Any]:
-        """This architecture with any parts that are drawn but not trained, and the first weights."""
 
     @abstractmethod
     def outputs(self, weights: Any, x: Float[Array, "d N"], step: Array | None = None) -> Array:
         """The N outputs. `step` is given only in training, where it decides any dropout."""
 
-    @abstractmethod
     def gradient(
         self, weights: Any, x: Array, deltas: Callable[[Array], Array], step: Array
     ) -> Any:
         """The gradient of the mean of a loss, whose derivatives at the outputs are `deltas`."""
+        outputs, pull_back = jax.vjp(lambda weights: self.outputs(weights, x, step), weights)
+        return pull_back(deltas(outputs) / len(outputs))[0]
+
+
+class Architecture(Trainable):
+    """A family that the trainer can start by itself, and turn into a fitted model."""
+
+    @property
+    @abstractmethod
+    def width(self) -> int | None:
+        """The units of its widest layer, if it has layers."""
 
     @abstractmethod
-    def model(self, weights: Any, scaling: Scaling) -> Callable[[Array], Array]:
-        """The fitted function, from [k, d] to [k], as a pytree."""
+    def suited_to(self, resolution: Resolution, inputs: Array, tuning: Tuning) -> Start:
+        """How to start on data of this resolution, with this many inputs."""
+
+    def drawn(self, key: PRNGKeyArray, dim: int) -> "Architecture":
+        """This architecture with any parts that are drawn but not trained."""
+        return self
+
+    @abstractmethod
+    def first_weights(self, key: PRNGKeyArray, x: Float[Array, "d N"], start: Start) -> Any:
+        """Random weights that suit these samples."""
+
+    @abstractmethod
+    def model(self, stacks: Sequence[Stack], scaling: Scaling) -> Callable[[Array], Array]:
+        """The mean of the trained networks, from [k, d] to [k], as a pytree."""
 
     def is_dead(self, weights: Any, x: Array) -> Array | bool:
         """Whether no gradient can move the network any more."""
         return False
 
 
-class NetworkModel(eqx.Module):
-    """x ↦ link(network(x − centre)), as a function from [k, dim] to [k]."""
-
-    network: Network
-    centre: Float[Array, " dim"]
-    activation: str | Activation = eqx.field(static=True, default="relu")
-    link: Link = eqx.field(static=True, default=None)
-
-    @jax.jit
-    def __call__(self, x: Float[Array, "k dim"]) -> Float[Array, " k"]:
-        check_points(x, len(self.centre))
-        with full_precision():
-            columns = (x - self.centre[None]).T
-            values = output(self.network, columns, as_activation(self.activation))[0]
-        return values if self.link is None else self.link(values)
-
-
 class Dense(Architecture):
     """Fully connected layers, differentiated by the matrix-form passes.
 
     Attributes:
-        widths: The units of each hidden layer, padding included.
-        roughness: How fast the deeper units oscillate at the start; see `spread_network`.
-        used: The inputs and the widths without their padding, or None if there is none.
+        widths: The units of each hidden layer.
         plain: Whether to start from He's initialisation.
+        rescales: Whether each layer gets a learning rate of its own; see `rescaled`.
     """
 
     widths: tuple[int, ...] = eqx.field(static=True)
-    activation: Activation = eqx.field(static=True)
-    plain: bool = eqx.field(static=True)
-    roughness: Any
-    used: Any = None
+    activation: Activation = eqx.field(static=True, default=RELU)
+    plain: bool = eqx.field(static=True, default=False)
+    rescales: bool = eqx.field(static=True, default=True)
 
-    def start(self, key: PRNGKeyArray, x: Array) -> tuple[Architecture, Network]:
+    @property
+    def width(self) -> int:
+        return max(self.widths)
+
+    def suited_to(self, resolution: Resolution, inputs: Array, tuning: Tuning) -> Start:
+        roughness = defaults.roughness(resolution, tuning)
+        rates = defaults.layer_rates(len(self.widths), resolution, inputs, tuning)
+        rate = jnp.exp(jnp.log(rates).mean())
+        if self.rescales:
+            return Start(roughness, rates / rate, rate)
+        # One rate must serve every layer, so it leans towards that of the slowest.
+        return Start(roughness, None, jnp.sqrt(rate * rates.min()))
+
+    def first_weights(self, key: PRNGKeyArray, x: Array, start: Start) -> Network:
         if self.plain:
-            return self, he_network(key, (len(x), *self.widths, 1))
-        return self, spread_network(key, x, self.widths, self.roughness, self.used, self.activation)
+            return he_network(key, (len(x), *self.widths, 1))
+        network = spread_network(key, x, self.widths, start.roughness, self.activation)
+        return network if start.speeds is None else rescaled(network, start.speeds)
 
     def outputs(self, weights: Network, x: Array, step: Array | None = None) -> Array:
         return output(weights, x, self.activation)[0]
@@ -108,46 +116,13 @@ class Dense(Architecture):
         trace = forward(weights, x, self.activation)
         return backward(weights, trace, deltas(trace.sums[-1][0])[None], self.activation)
 
-    def model(self, weights: Network, scaling: Scaling) -> NetworkModel:
-        """The scaling moves into the first and the last layer, so the model is a plain network."""
-        first, *middle, last = weights
-        weight = first.weight if scaling.projection is None else first.weight @ scaling.projection.T
-        first = Layer(weight * scaling.x_factor[None], first.bias)
-        last = Layer(last.weight * scaling.y_scale, last.bias * scaling.y_scale + scaling.y_centre)
-        activation = by_name_if_known(self.activation)
-        return NetworkModel((first, *middle, last), scaling.x_centre, activation, scaling.link)
+    def model(self, stacks: Sequence[Stack], scaling: Scaling) -> Callable[[Array], Array]:
+        return averaged_model(stacks, scaling, by_name_if_known(self.activation))
 
     def is_dead(self, weights: Network, x: Array) -> Array:
         """Whether a hidden layer is zero at all these points."""
         hidden = forward(weights, x, self.activation).inputs[1:]
         return jnp.any(jnp.stack([jnp.all(units == 0) for units in hidden]))
-
-
-class ModuleModel(eqx.Module):
-    """A user's trained module, as a function from [k, dim] to [k] in the units of x and y.
-
-    `jit` and `vmap` take only arrays as leaves, so the rest of the module is kept apart from them.
-    """
-
-    arrays: list[Any]
-    others: tuple[Any, ...] = eqx.field(static=True)
-    structure: Any = eqx.field(static=True)
-    scaling: Scaling
-    link: Link = eqx.field(static=True)
-
-    @property
-    def module(self) -> Any:
-        """The trained module. It maps a standardised x to an output that `scaling` explains."""
-        return jax.tree.unflatten(self.structure, eqx.combine(self.arrays, list(self.others)))
-
-    @jax.jit
-    def __call__(self, x: Float[Array, "k dim"]) -> Float[Array, " k"]:
-        scaling = self.scaling
-        check_points(x, len(scaling.x_centre))
-        rows = (x - scaling.x_centre[None]) * scaling.x_factor[None]
-        with full_precision():
-            values = scaling.y_centre + scaling.y_scale * _on_rows(self.module, rows, None)
-        return values if self.link is None else self.link(values)
 
 
 class UsersModule(Architecture):
@@ -163,37 +138,30 @@ class UsersModule(Architecture):
     fixed: Any = None
     key: Any = None
 
-    def start(self, key: PRNGKeyArray, x: Array) -> tuple[Architecture, Any]:
-        for_module, for_dropout = jax.random.split(key)
-        weights, fixed = eqx.partition(self.build(for_module, len(x)), eqx.is_inexact_array)
-        return dataclasses.replace(self, fixed=fixed, key=for_dropout), weights
+    @property
+    def width(self) -> None:
+        return None
+
+    def suited_to(self, resolution: Resolution, inputs: Array, tuning: Tuning) -> Start:
+        return Start(jnp.zeros(()), None, jnp.asarray(defaults.RATE_FOR_OTHER_NETWORKS))
+
+    def _parts(self, key: PRNGKeyArray, dim: int) -> tuple[Any, Any]:
+        return eqx.partition(self.build(key, dim), eqx.is_inexact_array)
+
+    def drawn(self, key: PRNGKeyArray, dim: int) -> "UsersModule":
+        for_dropout = jax.random.fold_in(key, 1)
+        return dataclasses.replace(self, fixed=self._parts(key, dim)[1], key=for_dropout)
+
+    def first_weights(self, key: PRNGKeyArray, x: Array, start: Start | None = None) -> Any:
+        return self._parts(key, len(x))[0]
 
     def outputs(self, weights: Any, x: Array, step: Array | None = None) -> Array:
         key = None if step is None else jax.random.fold_in(self.key, step)
-        return _on_rows(eqx.combine(weights, self.fixed), x.T, key)
+        return on_rows(eqx.combine(weights, self.fixed), x.T, key)
 
-    def gradient(
-        self, weights: Any, x: Array, deltas: Callable[[Array], Array], step: Array
-    ) -> Any:
-        outputs, pull_back = jax.vjp(lambda weights: self.outputs(weights, x, step), weights)
-        return pull_back(deltas(outputs) / len(outputs))[0]
-
-    def model(self, weights: Any, scaling: Scaling) -> ModuleModel:
+    def model(self, stacks: Sequence[Stack], scaling: Scaling) -> ModuleModel:
+        weights = jax.tree.map(lambda array: array[0], stacks[0].weights)
         leaves, structure = jax.tree.flatten(eqx.combine(weights, self.fixed))
         arrays, others = eqx.partition(leaves, eqx.is_array)
         numbers = scaling._replace(link=None)
         return ModuleModel(arrays, tuple(others), structure, numbers, scaling.link)
-
-
-def _on_rows(module: Any, rows: Float[Array, "N d"], key: PRNGKeyArray | None) -> Array:
-    """The module's output for each row. Without a key, Equinox's dropout is turned off."""
-    if key is None:
-        outputs = jax.vmap(eqx.nn.inference_mode(module))(rows)
-    elif "key" in inspect.signature(module.__call__).parameters:
-        keys = jax.random.split(key, len(rows))
-        outputs = jax.vmap(lambda row, key: module(row, key=key))(rows, keys)
-    else:
-        outputs = jax.vmap(module)(rows)
-    if outputs.size != len(rows):
-        raise ValueError(f"the module maps one point to shape {outputs.shape[1:]}, not to a number")
-    return outputs.reshape(len(rows)).astype(float)

@@ -1,87 +1,144 @@
-"""Finds the few directions of x that a target depends on, so that a network can ignore the rest."""
+"""Finds the few directions of x that a target depends on, so that a network can ignore the rest.
+
+Each round trains a pilot on some directions, turns them by a Gauss-Newton step, and hands on those
+in which the pilot varies most. The first round sees every direction. The hold-out picks a round.
+"""
 
 from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float
+from jax.scipy.sparse.linalg import cg
+from jaxtyping import Array, Float, PRNGKeyArray
 
-from dare.training.empirical_risk import EmpiricalRisk
-from dare.training.objectives import Objective
-from dare.training.padded import first_rows, sum_over
+from dare.training.padded import first_rows, map_blocks
+from dare.training.pilots import CLEAR_EVIDENCE, DENSE, Pilots
+from dare.training.resolution import MOST_AXES
 
-PILOTS = 4
-"""Short training runs. The first sees every direction, and each later one the last one's choice."""
 GRADIENT_ROWS = 2048
-"""The samples at which a pilot's gradients in x are taken."""
+"""The samples at which a pilot's gradients in x are compared."""
 RIDGE = 2.5
 """Keeps a Gauss-Newton step small in directions that few samples inform."""
-LEAST_MAIN_WEIGHT = 0.5
-"""A chosen direction keeps this weight, however weak it looked to a pilot."""
-LEAK = 0.003
-"""The weight of the other directions, which lets training correct the subspace a little."""
-CLEAR_EVIDENCE = 3.0
-"""A log-likelihood ratio of about 20 to 1."""
+ITERATIONS = 12
+"""Of conjugate gradients, for a Gauss-Newton step. The next round corrects what they leave."""
+COST_OF_A_DIRECTION = 1.0
+"""The log-likelihood that one more direction must gain, if the number is not known."""
+HOPELESS = 8.0
+"""Fewer directions are not tried once a pilot falls this far behind in log-likelihood."""
 
 
-def learn_projection(
-    pilot: Callable[[Array, Array], Any],
-    risk: EmpiricalRisk,
-    train_rows: Array,
-    n: Array,
-    rank: int,
-) -> Float[Array, "d d"]:
-    """A matrix P of nearly the given rank, such that y is best learnt from x P.
+class Directions(NamedTuple):
+    """y is best learnt from x @ `projection`, whose first `rank` columns are orthonormal."""
 
-    `pilot(inputs, round)` trains weights briefly on the first `train_rows`. Each round takes the
-    main directions of the last pilot's gradients and improves them by a Gauss-Newton step. If the
-    hold-out clearly prefers the first pilot, which saw all directions, P is the identity.
+    projection: Float[Array, "d d"]
+    rank: Array
+
+
+class _Round(NamedTuple):
+    """`axes` are orthonormal, the most important first. `best` has the least `score` so far."""
+
+    done: Array
+    axes: Array
+    best: Directions
+    score: Array
+    last_score: Array
+
+
+def ranks_to_try(dim: int, rank: int) -> list[int]:
+    """The number of directions in each round. A `rank` of 0 is unknown.
+
+    Dropping directions by stages keeps a weak one long enough to be turned the right way.
     """
-    x = risk.x
-    identity = jnp.eye(x.shape[1], dtype=x.dtype)
-
-    def one_round(projection: Array, index: Array) -> tuple[Array, Array]:
-        weights = pilot(x @ projection, index)
-        loss = risk._replace(x=x @ projection).on_rows(weights, train_rows, n)
-
-        def fitted(x: Array) -> Array:
-            return risk.architecture.outputs(weights, (x @ projection).T)
-
-        return _improve(fitted, x, risk.objective, train_rows, rank), loss
-
-    projection, losses = lax.scan(one_round, identity, jnp.arange(PILOTS))
-    evidence = (n - train_rows) / 2 * jnp.log(losses[1:].min() / losses[0])
-    return jnp.where(evidence < CLEAR_EVIDENCE, projection, identity)
+    most = min(MOST_AXES, dim - 1)
+    if rank:
+        return [dim, max(most, rank), rank, rank, rank]
+    return [dim, *(each for each in range(most, 0, -1) for _ in range(1 if each > 3 else 3))]
 
 
-def _improve(
-    fitted: Callable[[Array], Array], x: Array, objective: Objective, n: Array, rank: int
-) -> Array:
-    """The projection onto the directions in which `fitted` varies most, turned to fit y better."""
-    gradients_at = jax.grad(lambda x: fitted(x).sum())
-    sample = first_rows(x, GRADIENT_ROWS, n)
-    sampled = gradients_at(sample)
-    eigenvalues, axes = jnp.linalg.eigh(sampled.T @ sampled)
-    eigenvalues, axes = eigenvalues[::-1], axes[:, ::-1]
-    main, other = axes[:, :rank], axes[:, rank:]
-    curvature = objective.curvature(fitted(sample), first_rows(objective.y, GRADIENT_ROWS, n))
+def find_directions(key: PRNGKeyArray, x: Array, pilots: Pilots, rank: int) -> Directions:
+    """The best directions. More than a given `rank` are kept only on clear evidence."""
+    dim = x.shape[1]
+    tried = ranks_to_try(dim, rank)
+    ranks, numbers = jnp.array(tried, jnp.int32), jnp.arange(dim)
+    if rank:
+        penalties = CLEAR_EVIDENCE * (ranks > rank)
+    else:
+        penalties = COST_OF_A_DIRECTION * jnp.minimum(ranks, tried[1] + 1)
 
-    def normal_equations(block: tuple[Array, Array], shares: Array) -> tuple[Array, Array]:
-        x, y = block
-        gradients, ignored = gradients_at(x), x @ other
-        jacobian = (ignored[:, :, None] * (gradients @ main)[:, None, :]).reshape(len(x), -1)
-        residual = jnp.where(shares > 0, -objective.deltas(fitted(x), y) / curvature, 0)
-        # What the pilot explained by the other directions is left for the turn to explain.
-        residual += jnp.sum(gradients @ other * ignored, axis=1)
-        weighted = jacobian.T * shares[None]
-        return weighted @ jacobian, weighted @ residual
+    def unfinished(last: _Round) -> Array:
+        hopeful = (last.last_score < last.score + HOPELESS) | (rank > 0)
+        # Every rank gets all its rounds, because the first may start from poor directions.
+        same_rank = ranks[last.done] == ranks[last.done - 1]
+        return (last.done < len(tried)) & (hopeful | same_rank | (last.done == 0))
 
-    matrix, vector = sum_over(normal_equations, (x, objective.y), 0, n)
-    turn = jnp.linalg.solve(matrix + RIDGE / n * jnp.eye(len(matrix)), vector).reshape(-1, rank)
-    axes = jnp.linalg.qr(jnp.concatenate([main + other @ turn, other], axis=1))[0]
-    strength = jnp.sqrt(jnp.maximum(eigenvalues, 0) / (eigenvalues[0] + 1e-30))
-    is_main = jnp.arange(len(axes)) < rank
-    weights = jnp.where(is_main, jnp.maximum(strength, LEAST_MAIN_WEIGHT), LEAK)
-    return (axes * weights[None]) @ axes.T
+    def next_round(last: _Round) -> _Round:
+        used = ranks[last.done]
+        kept = (numbers < used)[None]
+        inputs = x @ (last.axes * kept)
+        weights, loss = pilots.dense(jax.random.fold_in(key, last.done), inputs, used)
+
+        def fitted(inputs: Array) -> Array:
+            return DENSE.outputs(weights, inputs.T)
+
+        turn = lax.cond(
+            used <= tried[1],
+            lambda: _turn(fitted, inputs, x @ (last.axes * ~kept), pilots, tried[1]),
+            lambda: jnp.zeros((dim, tried[1])),
+        )
+        turned = last.axes.at[:, : tried[1]].add(last.axes @ turn)
+        order = by_importance(fitted, first_rows(inputs, GRADIENT_ROWS, pilots.recipe.n), kept[0])
+        axes = jnp.linalg.qr(turned @ order)[0]
+        projection = jnp.where(used == dim, jnp.eye(dim), axes * kept)
+        score = pilots.surprise(loss) + penalties[last.done]
+        best = jax.tree.map(
+            lambda new, old: jnp.where(score < last.score, new, old),
+            Directions(projection, used),
+            last.best,
+        )
+        return _Round(last.done + 1, axes, best, jnp.fmin(score, last.score), score)
+
+    identity, unknown = jnp.eye(dim), jnp.full((), jnp.inf)
+    first = _Round(jnp.int32(0), identity, Directions(identity, ranks[0]), unknown, unknown)
+    return lax.while_loop(unfinished, next_round, first).best
+
+
+def by_importance(fitted: Callable[[Array], Array], sample: Array, kept: Array) -> Array:
+    """Orthonormal columns: the `kept` directions, by how much `fitted` varies, and then the rest."""
+    gradients = jax.grad(lambda inputs: fitted(inputs).sum())(sample) * kept[None]
+    products = gradients.T @ gradients
+    # A negative entry sorts the rest after every direction that was kept.
+    return jnp.linalg.eigh(products - jnp.diag(~kept * (1 + jnp.trace(products))))[1][:, ::-1]
+
+
+def _turn(
+    fitted: Callable[[Array], Array], inputs: Array, ignored: Array, pilots: Pilots, most: int
+) -> Float[Array, "d most"]:
+    """How much of each `ignored` coordinate to add to each of the inputs, so as to fit y better.
+
+    Adding T changes the fit at a sample by about ignored · T · ∇fitted, so T is a ridge regression
+    of the residuals. It uses the rows that the pilot trained on.
+    """
+    objective, n = pilots.objective, pilots.recipe.n
+
+    def linearised(block: Array) -> tuple[Array, Array]:
+        outputs, pull_back = jax.vjp(fitted, block)
+        return outputs, pull_back(jnp.ones_like(outputs))[0][:, :most]
+
+    outputs, gradients = map_blocks(linearised, inputs, n)
+    rows = jnp.arange(len(inputs))
+    trained_on = (pilots.held_out <= rows) & (rows < n)
+    gradients = jnp.where(trained_on[:, None], gradients, 0)
+    sampled = (first_rows(array, GRADIENT_ROWS, n) for array in (outputs, objective.y))
+    residuals = -objective.deltas(outputs, objective.y) / objective.curvature(*sampled)
+
+    def correlate(values: Array) -> Array:
+        return ignored.T @ (gradients * jnp.where(trained_on, values, 0)[:, None])
+
+    def normal_matrix(turn: Array) -> Array:
+        return correlate(jnp.sum(ignored @ turn * gradients, axis=1)) + RIDGE * turn
+
+    diagonal = jnp.square(ignored).T @ jnp.square(gradients) + RIDGE
+    right = correlate(residuals)
+    return cg(normal_matrix, right, maxiter=ITERATIONS, M=lambda turn: turn / diagonal)[0]

@@ -1,98 +1,154 @@
-"""The default size, length and learning rate of a network, as rules in n, β and d.
+"""What the data choose: the width, the start, the learning rates, the steps and the averaging.
 
-Two counts drive them: the cells per axis that n samples resolve, n^(1/(2β+d)), and the parameters
-that they support, n^(d/(2β+d)). The constants were tuned by risk, for the squared loss on `Holder`
-targets with n up to 2¹⁶.
+Every rule reads the sample's `Resolution`: the parameters that it supports, the cells that it
+resolves along an axis, and its smoothness. `experiments/tune.py` tunes the constants in `Tuning`.
 """
 
 import math
+from typing import Any, NamedTuple
 
-from dare.core.hints import Hints
+import jax.numpy as jnp
+from jaxtyping import Array
 
-WIDTHS = (130, 48), (1100, 64), (4000, 96), (math.inf, 128)
-"""Pairs of the most linear pieces that a fit needs, and the width that gives enough of them."""
+from dare.training.recipe import Recipe
+from dare.training.resolution import MOST_AXES, Resolution
+
 DEPTH = 3
-FEW_PARAMETERS = 12
-"""On a line, two hidden layers hold this many parameters, and a third only adds variance."""
-CELLS_PER_LAYER = 32
-"""About how many cells along an axis the kinks of one layer can resolve."""
-
+"""A third hidden layer multiplies the kinks, and a fourth gains less than a second network does."""
 SEARCH_SHARE = 0.45
 """The share of the steps that searches for the stopping time. The rest may go to the finish."""
-FEWEST_SEARCH_STEPS = 250
-SAMPLES_PER_SEARCH_STEP = 16
-"""With batches of 128, the search passes eight times through the samples."""
-SEARCH_STEPS_PER_DETAIL = 1.2
-EXTENSION = 4
-"""While the hold-out loss falls quickly, the steps may grow by this factor, and by any speed-up."""
-
-BASE_RATE = 6e-4
-"""The learning rate for a small sample, which a higher one would overfit within a few steps."""
-RATE_GAIN = 0.8
-"""The rate grows by this share as the parameters grow from 32 to 256, as there is more to learn."""
-RATE_PER_HALVING = 2.5
-"""This many times the learning rate does the same work in half the steps."""
-RATE_FOR_OTHER_NETWORKS = 4.0
+EXTENSION = 16
+MOST_STEPS = 250_000
+"""Data with little noise go on gaining from steps, so the budget may grow only so far."""
+LITTLE_NOISE = 0.03
+"""Data are precise if noise is under this share of the variance of y. With σ = 1 it is over a tenth."""
+FULL_ROUGHNESS = 0.9
+"""Whitening in full, at 1, would amplify directions that hold only rounding error."""
+RATE_FOR_OTHER_NETWORKS = 4e-3
 """A library's small random weights have further to go than units spread through the data."""
 
-SMOOTH_START_CELLS = 9
-"""Up to this many cells per axis, a network starts with slowly varying units."""
-MOST_ROUGHNESS = 0.8
-"""Whitening in full, at 1, would amplify directions that hold only rounding error."""
+
+class Tuning(NamedTuple):
+    """The constants that were tuned by risk and time. The functions below say how each is used."""
+
+    smooth_cells: Any = 20.0
+    reach_per_derivative: Any = 10.0
+    full_fineness: Any = 4.5
+    first_rate: Any = 9e-3
+    second_rate: Any = 1.9e-3
+    deeper_rate: Any = 4.8e-3
+    readout_rate: Any = 4e-3
+    steps_per_parameter: Any = 2.0
+    worthwhile: Any = 0.25
+    allowance: Any = 14_000.0
 
 
-def width(n: int, hints: Hints) -> int:
-    """The units in each hidden layer."""
-    pieces = hints.parameters(n) * _kink_shortage(n, hints) ** 3
-    return next(units for most_pieces, units in WIDTHS if pieces <= most_pieces)
+def depth(n: int, dim: int) -> int:
+    """On a line, two layers have more kinks than a small sample can place, and a third adds variance."""
+    return 2 if dim == 1 and n <= 2**11 else DEPTH
 
 
-def depth(n: int, hints: Hints) -> int:
-    """The hidden layers of a network whose width is also the default."""
-    return 2 if hints.dim == 1 and hints.parameters(n) < FEW_PARAMETERS else DEPTH
+def widths(n: int) -> tuple[int, ...]:
+    """The widths that the data choose from. Each is compiled, so a small sample gets only one."""
+    return (48,) if n <= 2**14 else (64, 128)
 
 
-def halvings(n: int, hints: Hints) -> float:
-    """From 0 to 1: how often the steps are halved, in return for a higher learning rate.
+def outgrows(width: Any, resolution: Resolution) -> Array:
+    """Whether the sample supports more parameters than the hidden layers have weights."""
+    return resolution.parameters > (DEPTH - 1) * width**2
 
-    A high rate overfits a small sample, so it comes in from n = 1,024 to 5,800. Its noise blurs
-    fine detail, so it goes out again as `_detail` grows from 1,024 to 4,096.
+
+def _coarseness(resolution: Resolution) -> Array:
+    """1 for noisy data, and less for precise data, which the jitter of large steps would drown."""
+    return jnp.clip(resolution.unexplained / LITTLE_NOISE, 1e-4, 1) ** 0.2
+
+
+def _fineness(resolution: Resolution, tuning: Tuning) -> Array:
+    """How many times the cells per axis outnumber those that slowly varying units can resolve.
+
+    Those reach further on a smoother target, whose fine detail is only a small correction, and on
+    precise data, which rough units cannot follow as closely.
     """
-    enough_samples = 0.4 * math.log2(n / 1024)
-    coarse_enough = 0.5 * math.log2(4096 / _detail(n, hints))
-    return _between_0_and_1(min(enough_samples, coarse_enough))
+    reach = tuning.smooth_cells * tuning.reach_per_derivative ** (resolution.smoothness - 1)
+    return jnp.maximum(resolution.cells_per_axis * _coarseness(resolution) ** 0.5 / reach, 1)
 
 
-def steps(n: int, hints: Hints, halvings: float) -> int:
-    """The budget: some passes through the samples, and more steps for finer detail."""
-    work = n / SAMPLES_PER_SEARCH_STEP + SEARCH_STEPS_PER_DETAIL * _detail(n, hints)
-    return round((FEWEST_SEARCH_STEPS + work / 2**halvings) / SEARCH_SHARE)
+def roughness(resolution: Resolution, tuning: Tuning) -> Array:
+    """How fast the second layer's units oscillate at the start.
+
+    Gradient descent learns fine detail very slowly from units that vary slowly, but rough units
+    add variance to a smooth fit. So the roughness comes in as the fineness grows beyond 1.
+    """
+    return FULL_ROUGHNESS * jnp.minimum(
+        jnp.log(_fineness(resolution, tuning)) / jnp.log(tuning.full_fineness), 1
+    )
 
 
-def learning_rate(n: int, hints: Hints, halvings: float) -> float:
-    """The peak rate: higher when there is much to learn, and lower for fine detail."""
-    much_to_learn = _between_0_and_1(math.log2(hints.parameters(n) / 32) / 3)
-    rate = BASE_RATE * (1 + RATE_GAIN * much_to_learn) / _kink_shortage(n, hints)
-    return rate * RATE_PER_HALVING**halvings
+def layer_rates(depth: int, resolution: Resolution, inputs: Array, tuning: Tuning) -> Array:
+    """The peak learning rate of each hidden layer, and then of the readout.
+
+    A step of the first layer moves every later kink, by more for rough units and for many inputs,
+    and it must stay small beside a cell. The readout's weights start at zero, and have further to
+    go when there is more to learn.
+    """
+    many_inputs = jnp.sqrt(jnp.maximum(inputs / MOST_AXES, 1))
+    first = tuning.first_rate / _fineness(resolution, tuning).clip(max=16) ** 2.5 / many_inputs
+    hidden = [first, tuning.second_rate, *[tuning.deeper_rate] * (depth - 2)][:depth]
+    to_learn = jnp.minimum(resolution.parameters / 1000, 10)
+    return _coarseness(resolution) * jnp.stack([*hidden, tuning.readout_rate * to_learn**0.4])
 
 
-def roughness(n: int, hints: Hints) -> float:
-    """How fast the deeper units oscillate at the start: 0.2 more whenever the cells double."""
-    cells = hints.cells_per_axis(n)
-    if cells <= SMOOTH_START_CELLS:
-        return 0.0
-    return min(0.2 * math.log2(cells / 7), MOST_ROUGHNESS)
+def steps(
+    recipe: Recipe, resolution: Resolution, rows: Array, tuning: Tuning
+) -> tuple[Array, Array]:
+    """The budget of one network, and the limit that it may grow to.
+
+    The budget has 200 steps to get going, six passes through the rows, and steps per parameter.
+    """
+    budget = recipe.steps
+    if budget is None:
+        passes = 6 * rows / recipe.batch_size
+        budget = 200 + passes + tuning.steps_per_parameter * resolution.parameters
+        budget = jnp.minimum(budget, MOST_STEPS / 4)
+    limit = jnp.minimum(EXTENSION * budget, MOST_STEPS) if recipe.may_extend else budget
+    budget, limit = jnp.ceil(recipe.step_factor * jnp.stack([budget, limit])).astype(jnp.int32)
+    return budget, limit
 
 
-def _kink_shortage(n: int, hints: Hints) -> float:
-    """Above 1 where n resolves more cells than a layer has kinks for. Depth must then supply them."""
-    return max(1, hints.cells_per_axis(n) / CELLS_PER_LAYER) ** 0.5
+def most_steps(recipe: Recipe) -> int:
+    """A bound on that limit, whatever the data."""
+    return math.ceil(recipe.step_factor * (MOST_STEPS if recipe.steps is None else recipe.steps))
 
 
-def _detail(n: int, hints: Hints) -> float:
-    """The geometric mean of the samples and the parameters, which the steps that are needed follow."""
-    return math.sqrt(n * hints.parameters(n)) * _kink_shortage(n, hints)
+def worthwhile(resolution: Resolution, rows: Array, tuning: Tuning) -> Array:
+    """The share of the hold-out loss that doubling the steps must gain, for the search to go on.
+
+    It is a share of the risk, which is about parameters/rows of that loss; the rest is noise.
+    On very precise data the search always goes on, because the jitter of its steps hides a gain
+    that the finish would bring out.
+    """
+    share = tuning.worthwhile * jnp.minimum(resolution.parameters / rows, 0.2)
+    return jnp.where(resolution.unexplained < LITTLE_NOISE**2, -jnp.inf, share)
 
 
-def _between_0_and_1(value: float) -> float:
-    return min(max(value, 0), 1)
+def held_out(recipe: Recipe, rows: Array) -> Array:
+    """The rows that each network holds out."""
+    return jnp.round(recipe.validation * rows).clip(min=1).astype(jnp.int32)
+
+
+def most_networks(n: int) -> int:
+    """Averaging k networks leaves 1/k of the error that is due to their random starts."""
+    return 4 if n <= 2**16 else 8
+
+
+def networks(recipe: Recipe, steps: Array, width: Any, tuning: Tuning) -> Array:
+    """As many networks as an allowance of steps at width 64 pays for. It grows as n^¼.
+
+    A rough target needs many steps, but its risk is mostly bias, which averaging cannot lower. A
+    smooth one needs few, and much of its risk is then the randomness of one network's kinks.
+    """
+    if not recipe.chooses_networks:
+        return jnp.int32(recipe.networks)
+    allowance = tuning.allowance * (recipe.n / 2**16) ** 0.25 * recipe.step_factor
+    affordable = allowance / (steps * (width / 64) ** 2)
+    return jnp.round(affordable).clip(1, recipe.networks).astype(jnp.int32)

@@ -47,6 +47,12 @@ class Objective(eqx.Module):
     unit: Array
     least: Array | None
 
+    @property
+    def response(self) -> Array:
+        """What the loss asks of a zero output: y itself for the squared error, and for a robust
+        loss a y that is as robust."""
+        return -self.deltas(jnp.zeros_like(self.y), self.y)
+
     @abstractmethod
     def losses(self, outputs: Array, y: Array) -> Array:
         """The scaled loss of each sample."""

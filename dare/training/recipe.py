@@ -1,49 +1,50 @@
-"""Every setting of one training run, once the defaults have been filled in for its n."""
+"""The settings of one training run. Those that are None are left to the data."""
 
-import dataclasses
-import math
 from typing import Any
 
+import equinox as eqx
+
 from dare.networks.losses import Loss
+from dare.training.resolution import Resolution
 
 
-@dataclasses.dataclass(frozen=True)
-class Recipe:
-    """Plain values, which the trainer follows and the table shows.
+class Recipe(eqx.Module):
+    """What the trainer is told. Numbers are arrays, so that all sizes share one compilation.
 
     Attributes:
         n: The number of samples.
-        held_out: How many of them choose the stopping time. With none, the last step counts.
-        steps: The budget of optimiser steps.
-        extension: The budget may grow by this factor while the hold-out loss still falls.
+        validation: The share of the rows that chooses the stopping time. With None, the last
+            step counts.
+        steps: The most optimiser steps of each network.
+        step_factor: Multiplies the steps, given or chosen.
         learning_rate: The peak rate of AdamW.
+        guess: The resolution that β and d_g suggest, for where none can be measured.
+        directions: How many directions of x to keep, if they are sought. With 0 the data choose.
+        networks: How many networks are averaged or, if `chooses_networks`, the most.
+        measures: Whether the resolution is measured.
+        groups: Whether neighbouring samples may be replaced by their means.
         optimizer: A user's optimiser in place of AdamW.
-        bottleneck: How many directions of x to find in pilot runs, or None to keep them all.
         plain: Whether x and y are left unscaled.
     """
 
-    n: int
-    held_out: int
-    steps: int
-    extension: float
-    batch_size: int
-    learning_rate: float
-    weight_decay: float
-    optimizer: Any
-    loss: Loss
-    bottleneck: int | None
-    plain: bool
+    n: Any
+    validation: Any
+    steps: Any
+    step_factor: Any
+    learning_rate: Any
+    guess: Resolution
+    directions: int | None = eqx.field(static=True)
+    networks: int = eqx.field(static=True)
+    chooses_networks: bool = eqx.field(static=True)
+    measures: bool = eqx.field(static=True)
+    groups: bool = eqx.field(static=True)
+    batch_size: int = eqx.field(static=True)
+    weight_decay: float = eqx.field(static=True)
+    optimizer: Any = eqx.field(static=True)
+    loss: Loss = eqx.field(static=True)
+    plain: bool = eqx.field(static=True)
 
     @property
-    def most_steps(self) -> int:
-        """The budget after its longest extension."""
-        return math.ceil(self.steps * self.extension)
-
-    def columns(self) -> dict[str, Any]:
-        """The values that defaults may have chosen, for the table."""
-        columns: dict[str, Any] = {"step_budget": self.steps, "step_limit": self.most_steps}
-        if self.optimizer is None:
-            columns["learning_rate"] = self.learning_rate
-        if self.bottleneck:
-            columns["bottleneck"] = self.bottleneck
-        return columns
+    def may_extend(self) -> bool:
+        """Whether the steps may grow while the hold-out loss falls quickly."""
+        return self.steps is None and self.optimizer is None and self.validation is not None

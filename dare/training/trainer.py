@@ -1,152 +1,190 @@
-"""From one data set to a fitted network: scale, project, train, and check the result."""
+"""From one data set to fitted networks: scale, project, measure, group, train, and check."""
 
-import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
 from dare.core.data import Data
 from dare.core.fit import Fit
-from dare.core.statuses import Fault
 from dare.core.tracing import Text
-from dare.networks.losses import SQUARED, Loss
 from dare.runtime.devices import full_precision
-from dare.training.architectures import Architecture, Scaling
-from dare.training.bottleneck import learn_projection
+from dare.training import defaults
+from dare.training.architectures import START_ROWS, Architecture
+from dare.training.bottleneck import find_directions
+from dare.training.defaults import Tuning
 from dare.training.empirical_risk import EmpiricalRisk
-from dare.training.loop import CHECKPOINTS, Budget, Trained, train
-from dare.training.objectives import Y_SPREAD, AnyLoss, Objective, SquaredError
-from dare.training.padded import first_rows, standardise
+from dare.training.grouping import group
+from dare.training.loop import CHECKPOINTS, Budget, Trained, each_network, train
+from dare.training.models import Stack
+from dare.training.padded import first_rows
+from dare.training.pilots import Pilots
 from dare.training.recipe import Recipe
+from dare.training.resolution import MOST_AXES, Resolution, measure_resolution
+from dare.training.scaling import Scaled, scale
 from dare.training.steppers.base import Stepper
 
-START_ROWS = 512
-"""The samples that a network's first weights are fitted around."""
-PILOT_SHARE = 0.2
-PILOT_STEPS = 100
-"""A pilot run of the bottleneck takes that share of the budget, plus this many steps in each part."""
 BLOWN_UP = 100.0
 """A loss this many times that of a constant counts as divergence."""
 
 DIVERGED = "diverged", "the loss blew up; lower the learning rate"
-OUT_OF_RANGE = "diverged", "the variance of x or y is beyond the range of float32; rescale it"
 DEAD = "dead", "no unit of a layer is active, so the fit is a constant; lower the learning rate"
 
 
-class Trainer(eqx.Module):
-    """Fits one data set whose first n rows are samples. What varies with n is an array."""
+class Candidate(NamedTuple):
+    """A network that the data may choose, and what takes its steps."""
 
     architecture: Architecture
     stepper: Stepper
-    n: Any
-    train_rows: Any
-    budget: Budget
-    loss: Loss = eqx.field(static=True)
-    bottleneck: int | None = eqx.field(static=True)
-    plain: bool = eqx.field(static=True)
 
-    @staticmethod
-    def of(recipe: Recipe, architecture: Architecture, stepper: Stepper) -> "Trainer":
-        return Trainer(
-            architecture,
-            stepper,
-            np.asarray(recipe.n, np.int32),
-            np.asarray(recipe.n - recipe.held_out, np.int32) if recipe.held_out else None,
-            Budget.of(recipe),
-            recipe.loss,
-            recipe.bottleneck,
-            recipe.plain,
-        )
+
+class _Rows(NamedTuple):
+    """What the networks are trained on: the first `number` rows, which are samples or groups."""
+
+    data: Scaled
+    number: Array
+    resolution: Resolution
+
+
+class _Run(NamedTuple):
+    """How the training of one candidate went. Every candidate's has the same shapes."""
+
+    trained: Trained
+    choices: dict[str, Any]
+    is_dead: Array
+
+
+class Trainer(eqx.Module):
+    """Fits one data set whose first n rows are samples.
+
+    Attributes:
+        candidates: The networks that the data choose from, narrowest first.
+        pilot_stepper: What takes the steps of any pilots.
+    """
+
+    recipe: Recipe
+    candidates: tuple[Candidate, ...]
+    pilot_stepper: Stepper | None = None
+    tuning: Tuning = Tuning()
 
     def __call__(self, key: PRNGKeyArray, data: Data) -> Fit:
         with full_precision():
-            x, objective, scaling, faults = self._scaled(data)
-            if self.bottleneck:
-                projection = self._projection(key, x, objective, self.bottleneck)
-                x, scaling = x @ projection, scaling._replace(projection=projection)
-            architecture, weights = self._start(self.architecture, key, x)
-            risk = EmpiricalRisk(architecture, objective, x)
-            trained = train(self.stepper, risk, weights, self.budget, self.train_rows, self.n)
-            return self._report(risk, trained, scaling, faults)
+            scaled = scale(data, self.recipe)
+            if self.recipe.directions is None or self.pilot_stepper is None:
+                return self.fit_scaled(key, scaled)
+            for_pilots, for_fit = jax.random.split(key)
+            pilots = Pilots(self.pilot_stepper, scaled.objective, self.recipe)
+            projection, rank = find_directions(for_pilots, scaled.x, pilots, self.recipe.directions)
+            scaling = scaled.scaling._replace(projection=projection)
+            projected = scaled._replace(x=scaled.x @ projection, dim=rank, scaling=scaling)
+            fit = self.fit_scaled(for_fit, projected)
+            return Fit(fit.model, fit.diagnostics | {"bottleneck": rank}, fit.faults, fit.history)
 
-    def _scaled(self, data: Data) -> tuple[Array, Objective, Scaling, dict[Fault, Any]]:
-        """The inputs and the loss as the network sees them, and what is wrong with the data."""
-        columns = jnp.column_stack(data).astype(float)
-        y = columns[:, -1]
-        means, spreads = jnp.zeros(columns.shape[1]), jnp.ones(columns.shape[1])
-        if not self.plain:
-            columns, means, spreads = standardise(columns, self.n)
-        vanished = (spreads == 0) & jnp.any(columns != 0, axis=0)
-        faults = {OUT_OF_RANGE: jnp.any(~jnp.isfinite(spreads) | vanished)}
+    def fit_scaled(self, key: PRNGKeyArray, data: Scaled) -> Fit:
+        """The fit to data that are already on the networks' scale."""
+        rows = self._rows(data)
+        narrower = [architecture.width for architecture, _ in self.candidates[:-1]]
+        chosen = jnp.array(
+            [defaults.outgrows(width, rows.resolution) for width in narrower], int
+        ).sum()
+        # A candidate that is not chosen trains no network, which costs nothing even under vmap.
+        stacks, runs = [], []
+        for index, (architecture, stepper) in enumerate(self.candidates):
+            architecture = architecture.drawn(jax.random.fold_in(key, 0), data.x.shape[1])
+            stack, run = self._train(key, architecture, stepper, rows, chosen == index)
+            stacks.append(stack)
+            runs.append(run)
+        run = jax.tree.map(lambda *each: jnp.stack(each)[chosen], *runs)
+        return self._report(architecture, stacks, run, rows, data)
 
-        objective: Objective
-        if self.loss == SQUARED:
-            shrink = 1 if self.plain else Y_SPREAD
-            scale = spreads[-1] / shrink
-            objective = SquaredError(columns[:, -1] * shrink, means[-1], scale, scale**2, None)
-        else:
-            objective = AnyLoss.of(self.loss, y, self.n, scaled=not self.plain)
-        if self.loss.y_range:
-            low, high = self.loss.y_range
-            outside = ((y < low) | (y > high)) & (jnp.arange(len(y)) < self.n)
-            faults["error", f"the loss needs y from {low:g} to {high:g}"] = outside.any()
-
-        x_factor = jnp.where(spreads[:-1] > 0, 1 / spreads[:-1], 0)
-        centre, scale = objective.centre, objective.scale
-        scaling = Scaling(means[:-1], x_factor, None, centre, scale, self.loss.link)
-        return columns[:, :-1], objective, scaling, faults
-
-    def _start(
-        self, architecture: Architecture, key: PRNGKeyArray, x: Array
-    ) -> tuple[Architecture, Any]:
-        rows = self.n if self.train_rows is None else self.train_rows
-        return architecture.start(key, first_rows(x, START_ROWS, rows).T)
-
-    def _projection(self, key: PRNGKeyArray, x: Array, objective: Objective, rank: int) -> Array:
-        """The directions that matter. Pilots never train on the hold-out, which judges them."""
-
-        def shortened(steps: Array) -> Array:
-            return (PILOT_SHARE * steps).astype(jnp.int32) + PILOT_STEPS
-
-        budget = self.budget._replace(
-            search=shortened(self.budget.search), finish=shortened(self.budget.finish)
+    def _rows(self, data: Scaled) -> _Rows:
+        """Measures the resolution where that can be done, and groups the samples where that pays."""
+        recipe, objective = self.recipe, data.objective
+        if not recipe.measures or (data.x.shape[1] > MOST_AXES and recipe.directions is None):
+            return _Rows(data, recipe.n, recipe.guess)
+        few_axes = data.dim <= MOST_AXES
+        measured, _ = measure_resolution(
+            data.x[:, :MOST_AXES], objective.response, recipe.n, data.dim
         )
-        # A rough start would add noise to the gradients that the directions are read from.
-        smooth = dataclasses.replace(self.architecture, roughness=jnp.zeros(()))  # type: ignore[call-arg]
-        risk = EmpiricalRisk(smooth, objective, x)
+        resolution = jax.tree.map(lambda a, b: jnp.where(few_axes, a, b), measured, recipe.guess)
+        if not recipe.groups:
+            return _Rows(data, recipe.n, resolution)
+        x, y, count = group(data.x, objective.y, recipe.n, measured, few_axes)
+        objective = eqx.tree_at(lambda each: each.y, objective, y)
+        return _Rows(data._replace(x=x, objective=objective), count, resolution)
 
-        def pilot(x: Array, index: Array) -> Any:
-            _, weights = self._start(smooth, jax.random.fold_in(key, index), x)
-            rows = self.train_rows
-            return train(
-                self.stepper, risk._replace(x=x), weights, budget, rows, self.n, rows
-            ).weights
+    def _train(
+        self,
+        key: PRNGKeyArray,
+        architecture: Architecture,
+        stepper: Stepper,
+        rows: _Rows,
+        chosen: Any,
+    ) -> tuple[Stack, _Run]:
+        recipe, tuning = self.recipe, self.tuning
+        start = architecture.suited_to(rows.resolution, rows.data.dim, tuning)
+        steps, limit = defaults.steps(recipe, rows.resolution, rows.number, tuning)
+        networks = chosen * defaults.networks(recipe, steps, architecture.width, tuning)
+        # A user's optimiser gets no finish, so all its steps go to the search.
+        search_share = 1 if stepper.has_own_schedule else defaults.SEARCH_SHARE
+        search = jnp.round(search_share * steps).astype(jnp.int32)
+        longest = search_share * limit
+        rate = start.rate if recipe.learning_rate is None else recipe.learning_rate
+        worthwhile = defaults.worthwhile(rows.resolution, rows.number, tuning)
+        budget = Budget(search, steps - search, longest, rate, worthwhile, networks)
 
-        return learn_projection(pilot, risk, self.train_rows, self.n, rank)
+        sample = first_rows(rows.data.x, START_ROWS, rows.number).T
+
+        def first_weights(k: Array, _: Any) -> Any:
+            return architecture.first_weights(jax.random.fold_in(key, k), sample, start)
+
+        shapes = jax.eval_shape(first_weights, 0, None)
+        idle = jax.tree.map(lambda a: jnp.zeros((recipe.networks, *a.shape), a.dtype), shapes)
+        weights = each_network(first_weights, idle, networks)
+        risk = EmpiricalRisk(architecture, rows.data.objective, rows.data.x)
+        held_out = None if recipe.validation is None else defaults.held_out(recipe, rows.number)
+        trained = train(stepper, risk, weights, budget, rows.number, held_out, rows.number)
+
+        def is_dead(k: Array, _: Any) -> Any:
+            weights = jax.tree.map(lambda array: array[k], trained.weights)
+            return architecture.is_dead(weights, sample[:, :128])
+
+        choices: dict[str, Any] = {"step_budget": steps, "step_limit": limit}
+        if architecture.width:
+            choices |= {"width": architecture.width, "networks": networks}
+        if not stepper.has_own_schedule:
+            choices["learning_rate"] = rate
+        dead = each_network(is_dead, jnp.zeros(recipe.networks, bool), networks)
+        shares = (jnp.arange(recipe.networks) < networks) / jnp.maximum(networks, 1)
+        stack = Stack(trained.weights, shares.astype(sample.dtype))
+        return stack, _Run(trained._replace(weights=None), choices, dead.any())
 
     def _report(
-        self, risk: EmpiricalRisk, trained: Trained, scaling: Scaling, faults: dict[Fault, Any]
+        self, architecture: Architecture, stacks: list[Stack], run: _Run, rows: _Rows, data: Scaled
     ) -> Fit:
-        architecture, objective, x = risk
-        loss = risk.on_rows(trained.weights, 0, self.n)
+        trained, unit = run.trained, data.objective.unit
+        risk = EmpiricalRisk(architecture, rows.data.objective, rows.data.x)
+        loss, constant = risk.of_the_mean(stacks, rows.number), risk.of_a_constant(rows.number)
         # An early checkpoint may be chosen and look fine, although training blew up later.
-        last_losses = jnp.append(trained.losses[CHECKPOINTS:], 0)
-        worst = jnp.maximum(loss, jnp.nanmax(last_losses))
-        allowed = BLOWN_UP * jnp.maximum(risk.of_a_constant(self.n), 1)
-        faults[DIVERGED] = ~(worst <= allowed)
-        faults[DEAD] = architecture.is_dead(trained.weights, first_rows(x, 128, self.n).T)
-        diagnostics = {
-            "train_loss": loss * objective.unit,
+        worst = jnp.maximum(loss, jnp.nanmax(jnp.append(trained.losses[CHECKPOINTS:], 0)))
+        faults = {DIVERGED: ~(worst <= BLOWN_UP * jnp.maximum(constant, 1)), DEAD: run.is_dead}
+
+        # A loss on the groups' means lacks the spread of y within them, which no fit changes.
+        within = risk._replace(objective=data.objective).of_a_constant(self.recipe.n) - constant
+        paths = dict.fromkeys(stepper.path for _, stepper in self.candidates)
+        diagnostics = run.choices | {
+            "train_loss": (loss + within) * unit,
             "steps": trained.steps,
             "chosen_step": trained.chosen_step,
-            "path": Text(self.stepper.path),
+            "path": Text(" or ".join(paths)),
         }
+        if self.recipe.groups:
+            diagnostics["group_size"] = self.recipe.n / rows.number
         history = {
             "step": trained.checkpoint_steps,
-            "validation_loss": trained.losses * objective.unit,
+            "validation_loss": (trained.losses + within) * unit,
         }
-        return Fit(architecture.model(trained.weights, scaling), diagnostics, faults, history)
+        model = architecture.model(stacks, data.scaling)
+        return Fit(model, diagnostics, data.faults | faults, history)

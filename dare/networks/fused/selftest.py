@@ -110,7 +110,9 @@ def by_optax(adam: Adam, trial: Trial) -> Network:
     state = optimizer.init(trial.network)
     start = jnp.zeros_like(trial.stop)
     with jax.default_matmul_precision("highest"):
-        return steps.advance(optimizer, trial.network, state, trial.batches, start, trial.stop)[0]
+        return steps.advance(optimizer, trial.network, state, trial.batches.at, start, trial.stop)[
+            0
+        ]
 
 
 def mismatch(before: Network, got: Network, wanted: Network) -> str | None:

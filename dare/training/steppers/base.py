@@ -9,11 +9,12 @@ from jaxtyping import Array
 
 from dare.networks.fused import Adam
 from dare.training.empirical_risk import EmpiricalRisk
+from dare.training.padded import Span
 
 Schedule = Callable[[Array], Array]
 """The learning rate at each step."""
-Advance = Callable[[Any, Any, Any, Any], tuple[Any, Any]]
-"""`advance(weights, state, start, stop)` runs steps `start` to `stop - 1`."""
+Advance = Callable[[Any, Any, Span, Any, Any], tuple[Any, Any]]
+"""`advance(weights, state, span, start, stop)` runs steps `start` to `stop - 1` on those rows."""
 
 
 class Stepper(eqx.Module):
@@ -37,5 +38,5 @@ class Stepper(eqx.Module):
         """The optimiser's state before the first step."""
 
     @abstractmethod
-    def on(self, risk: EmpiricalRisk, rows: Array, schedule: Schedule) -> Advance:
-        """The function that trains on the first `rows` samples."""
+    def on(self, risk: EmpiricalRisk, schedule: Schedule) -> Advance:
+        """The function that lowers this risk, at these learning rates."""

@@ -9,7 +9,7 @@ from jaxtyping import Array, ArrayLike, Float
 
 from dare.networks import Network, fused
 from dare.training.empirical_risk import EmpiricalRisk
-from dare.training.padded import batches_of
+from dare.training.padded import Minibatches, Span
 from dare.training.steppers.base import Advance, Schedule, Stepper
 
 
@@ -37,11 +37,12 @@ class KernelStepper(Stepper):
         zeros = optax.tree.zeros_like(weights)
         return fused.Moments(zeros, zeros)
 
-    def on(self, risk: EmpiricalRisk, rows: Array, schedule: Schedule) -> Advance:
-        batches = fused.pack(batches_of(risk.x, risk.objective.y, rows, self.batch_size))
+    def on(self, risk: EmpiricalRisk, schedule: Schedule) -> Advance:
         rates = schedule(jnp.arange(self.most_steps)) if self.rates is None else self.rates
 
-        def advance(network: Network, moments: Any, start: Array, stop: Array) -> tuple[Any, Any]:
+        def advance(network: Network, moments: Any, span: Span, start: Array, stop: Array) -> Any:
+            minibatches = Minibatches(risk.x, risk.objective.y, span, self.batch_size)
+            batches = fused.pack(minibatches.as_table())
             return fused.advance(
                 self.adam, rates, network, moments, batches, start, stop, interpret=self.interpret
             )

@@ -10,7 +10,8 @@ from dare.networks import RELU, fused
 from dare.networks.initialisation import he_network
 from dare.networks.losses import SQUARED
 from dare.runtime import devices
-from dare.training.architectures import Architecture, Dense
+from dare.training import defaults
+from dare.training.architectures import Dense, Trainable
 from dare.training.recipe import Recipe
 from dare.training.steppers.base import Stepper
 from dare.training.steppers.kernel import KernelStepper
@@ -27,7 +28,7 @@ Remember = Callable[[Hashable, Callable[[], Any]], Any]
 
 
 def select_stepper(
-    recipe: Recipe, architecture: Architecture, inputs: int, remember: Remember
+    recipe: Recipe, architecture: Trainable, inputs: int, remember: Remember
 ) -> Stepper:
     """The stepper for this thread's device. `remember` keeps what was found out about an optimiser."""
     adam = fused.Adam(b2=SECOND_MOMENT_DECAY, weight_decay=recipe.weight_decay)
@@ -43,16 +44,17 @@ def select_stepper(
     with jax.core.eval_context():
         if reason := _why_not_the_kernel(recipe, inputs, architecture.widths):
             return portable(reason)
-        most_steps = max(SHORTEST_TABLE, 2 ** (recipe.most_steps + SPARE_STEPS).bit_length())
+        longest = defaults.most_steps(recipe)
+        most_steps = max(SHORTEST_TABLE, 2 ** (longest + SPARE_STEPS).bit_length())
         if recipe.optimizer is None:
             return KernelStepper(adam, recipe.batch_size, most_steps)
         sizes = inputs, *architecture.widths, 1
 
         def recognise() -> Any:
             network = he_network(jax.random.key(0), sizes)
-            return fused.recognise(recipe.optimizer, network, recipe.steps)
+            return fused.recognise(recipe.optimizer, network, longest)
 
-        found = remember((recipe.optimizer, sizes, recipe.steps), recognise)
+        found = remember((recipe.optimizer, sizes, longest), recognise)
     if found is None:
         return portable("the kernel runs only Adam and AdamW")
     its_adam, rates = found

@@ -9,7 +9,7 @@ from jaxtyping import Array
 
 from dare.networks import steps
 from dare.training.empirical_risk import EmpiricalRisk
-from dare.training.padded import batches_of
+from dare.training.padded import Minibatches, Span
 from dare.training.steppers.base import Advance, Schedule, Stepper
 
 
@@ -33,11 +33,11 @@ class XlaStepper(Stepper):
     def first_state(self, weights: Any) -> Any:
         return self._following(jnp.zeros_like).init(weights)
 
-    def on(self, risk: EmpiricalRisk, rows: Array, schedule: Schedule) -> Advance:
-        batches = batches_of(risk.x, risk.objective.y, rows, self.batch_size)
+    def on(self, risk: EmpiricalRisk, schedule: Schedule) -> Advance:
         optimizer = self._following(schedule)
 
-        def advance(weights: Any, state: Any, start: Array, stop: Array) -> tuple[Any, Any]:
-            return steps.advance(optimizer, weights, state, batches, start, stop, risk.on_batches)
+        def advance(weights: Any, state: Any, span: Span, start: Array, stop: Array) -> Any:
+            batch_at = Minibatches(risk.x, risk.objective.y, span, self.batch_size).at
+            return steps.advance(optimizer, weights, state, batch_at, start, stop, risk.on_batches)
 
         return advance

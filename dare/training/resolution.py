@@ -1,0 +1,118 @@
+"""How much detail a sample resolves, measured before any network is trained.
+
+The sample is cut in halves again and again, and a plane is fitted in each cell. The number of cuts
+with the least generalised cross-validation score shows how many parameters the data support. It
+takes the place of n^(d/(2β+d)), and needs neither β nor the size of the noise.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float
+
+MOST_AXES = 4
+"""In more dimensions no sample fills even a few cells along each axis."""
+MOST_CELLS = 2**15
+"""No default changes beyond this many cells."""
+PATIENCE = 2
+"""The score can stall while each axis in turn is cut, so it gets this many cuts more than axes."""
+COLLINEAR = 1e-5
+"""An axis that varies by this share of a cell's spread is within float32's error of a constant."""
+
+
+class Resolution(NamedTuple):
+    """The best piecewise linear fit has `cells` cells in `dim` dimensions.
+
+    `smoothness` is the β at which the squared bias would fall, as it did, from that of one plane
+    to the size of that fit's variance. Planes cannot show much more than 2. `unexplained` is the
+    share of the variance of y that the fit leaves, most of which is noise.
+    """
+
+    cells: Any
+    dim: Any
+    smoothness: Any
+    unexplained: Any = 1.0
+
+    @property
+    def parameters(self) -> Any:
+        return self.cells * (self.dim + 1)
+
+    @property
+    def cells_per_axis(self) -> Any:
+        return self.cells ** (1 / self.dim)
+
+
+class _Tree(NamedTuple):
+    """The partition after `cuts` cuts. `local` holds x and y, less their means in the last cell."""
+
+    cuts: Array
+    cell: Array
+    local: Array
+    scores: Array
+
+
+def measure_resolution(
+    x: Float[Array, "capacity k"], y: Array, n: Array, dim: Array
+) -> tuple[Resolution, Array]:
+    """The resolution of the first n rows, and that fit's score. Only `dim` columns of x vary."""
+    cells = min(MOST_CELLS, len(y) // 4)
+    inside = jnp.arange(len(y)) < n
+
+    def may_improve(tree: _Tree) -> Array:
+        has_room = (2**tree.cuts <= cells) & (2**tree.cuts * (dim + 1) < n)
+        return has_room & (tree.cuts <= tree.scores.argmin() + dim + PATIENCE)
+
+    def cut(tree: _Tree) -> _Tree:
+        counts, means, scatter = _moments(tree.local, tree.cell, cells)
+        parameters = jnp.minimum(counts, dim + 1).sum()
+        score = _residual_squares(scatter) / n / (1 - parameters / n) ** 2
+        # Each cell is cut through its mean, across the axis along which it is widest.
+        local = tree.local - means[tree.cell.clip(max=cells - 1)]
+        widest = jnp.diagonal(scatter, axis1=1, axis2=2)[:, :-1].argmax(axis=1)
+        side = jnp.take_along_axis(local, widest[tree.cell.clip(max=cells - 1), None], 1)[:, 0] > 0
+        return _Tree(
+            tree.cuts + 1,
+            jnp.where(inside, 2 * tree.cell + side, cells),
+            local,
+            tree.scores.at[tree.cuts].set(score),
+        )
+
+    # The padding has a cell beyond the last, which `segment_sum` leaves out.
+    rows, zero = jnp.column_stack([x, y]), jnp.int32(0)
+    unknown = jnp.full(cells.bit_length(), jnp.inf, y.dtype)
+    whole = _Tree(zero, jnp.where(inside, zero, cells), rows, unknown)
+    scores = lax.while_loop(may_improve, cut, whole).scores
+    best = Resolution((2 ** scores.argmin()).astype(y.dtype), dim, None)
+    variance = scores.min() * best.parameters / n
+    fall = jnp.log1p((scores[0] - scores.min()) / jnp.where(variance > 0, variance, 1))
+    smoothness = fall / (2 * jnp.log(best.cells_per_axis.clip(min=2)))
+    unexplained = scores.min() / (jnp.var(y, where=inside) + 1e-30)
+    return best._replace(smoothness=smoothness, unexplained=unexplained), scores.min()
+
+
+def _moments(rows: Array, cell: Array, cells: int) -> tuple[Array, Array, Array]:
+    """Each cell's count, its mean, and its sums of squares and products about that mean."""
+    extended = jnp.column_stack([jnp.ones(len(rows), rows.dtype), rows])
+    first, second = np.triu_indices(extended.shape[1])
+    place = np.zeros((extended.shape[1],) * 2, int)
+    place[first, second] = place[second, first] = np.arange(len(first))
+    products = jnp.stack(
+        [extended[:, i] * extended[:, j] for i, j in zip(first, second, strict=True)], 1
+    )
+    sums = jax.ops.segment_sum(products, cell, cells)[:, place]
+    counts, totals = sums[:, 0, 0], sums[:, 0, 1:]
+    means = totals / jnp.maximum(counts, 1)[:, None]
+    return counts, means, sums[:, 1:, 1:] - totals[:, :, None] * means[:, None, :]
+
+
+def _residual_squares(scatter: Float[Array, "cells k k"]) -> Array:
+    """The sum of squares of the last column that the others leave, by Gaussian elimination."""
+    spread = jnp.trace(scatter[:, :-1, :-1], axis1=1, axis2=2)
+    for _ in range(scatter.shape[1] - 1):
+        pivot, column = scatter[:, 0, 0], scatter[:, 1:, 0]
+        slopes = column / jnp.where(pivot > COLLINEAR * spread, pivot, jnp.inf)[:, None]
+        scatter = scatter[:, 1:, 1:] - slopes[:, :, None] * column[:, None, :]
+    return jnp.maximum(scatter, 0).sum()

@@ -1,0 +1,167 @@
+"""The networks' risk over the reference at each n, and beside an earlier release.
+
+    python experiments/networks.py plain large blind composite
+    git worktree add ../old d4b918f && python experiments/networks.py others speed --old ../old
+
+plain      Eight cases of the atlas and four others, n = 2⁸ to 2¹⁶.
+large      Four cases on to n = 2²⁰.
+blind      `Blind(MLP())` over the told network.
+composite  `Composite` on nonlinear, folded and additive targets.
+others     The risk over the earlier release's, away from the standard setting.
+speed      The time and the risk beside the earlier release's. Run nothing else meanwhile.
+"""
+
+import argparse
+import io
+import os
+import resource
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pandas as pd
+
+import dare
+
+ATLAS = (0.5, 1), (1, 1), (2, 1), (0.5, 2), (1, 2), (2, 2), (1, 3), (2, 3)
+UNSEEN = (0.8, 1), (1.5, 2), (3, 2), (1.5, 4)
+LARGE = (1, 1), (2, 1), (1, 2), (2, 2)
+OTHERS = {
+    "σ = 0.01, β = 0.7, d = 1": lambda: dare.Holder(0.7, 1, noise=0.01),
+    "σ = 0.01, β = 2, d = 1": lambda: dare.Holder(2, 1, noise=0.01),
+    "σ = 0.01": lambda: dare.Holder(1.5, 2, noise=0.01),
+    "σ = 3": lambda: dare.Holder(1.5, 2, noise=3),
+    "Student's t": lambda: dare.Holder(1.5, 2, errors="student-t"),
+    "tilted": lambda: dare.Holder(1.5, 2, design="tilted"),
+    "curve in d = 3": lambda: dare.Holder(1.5, 3, design="manifold", manifold_dim=1),
+    "surface in d = 5": lambda: dare.Holder(1.5, 5, design="manifold", manifold_dim=2),
+    "d = 5": lambda: dare.Holder(1.5, 5),
+    "d = 12, d_g = 3": lambda: dare.Holder(1.5, 12, 3),
+    "d = 12, additive": lambda: dare.Additive(1.5, 12),
+}
+
+
+def powers(first, last, step=1):
+    return [2**k for k in range(first, last + 1, step)]
+
+
+def run(problems, estimators, sizes, replicates):
+    table = dare.sweep(problems, estimators, sizes, replicates, OPTIONS.seed, progress=False).table
+    if len(flawed := table[table["status"] != "ok"]):
+        print(flawed.groupby(["problem", "estimator", "n", "status"]).size(), file=sys.stderr)
+    return table
+
+
+def means(table, column="risk"):
+    return table.groupby(["problem", "estimator", "n"], sort=False)[column].mean().unstack()
+
+
+def upper_slopes(curves):
+    upper = curves.iloc[:, -5:]
+    return np.polyfit(np.log(upper.columns.astype(float)), np.log(upper.T), 1)[0]
+
+
+def over_the_reference(table):
+    risks, references = means(table), means(table, "reference")
+    ratios = (risks / references).round(2)
+    ratios["upper slope"] = upper_slopes(risks).round(3)
+    ratios["less the reference's"] = upper_slopes(risks / references).round(3)
+    print(ratios.to_string(), flush=True)
+
+
+def plain():
+    # On a line one risk varies most, and costs least.
+    for on_a_line, replicates in (True, 48), (False, 12):
+        problems = [dare.Holder(*case) for case in ATLAS + UNSEEN if (case[1] == 1) == on_a_line]
+        over_the_reference(run(problems, ["mlp", "sieve"], powers(8, 16), replicates))
+
+
+def large():
+    for dim, replicates in (1, 24), (2, 8):
+        problems = [dare.Holder(*case) for case in LARGE if case[1] == dim]
+        over_the_reference(run(problems, ["mlp", "sieve"], powers(16, 20), replicates))
+
+
+def blind():
+    cases = (0.5, 1), (2, 1), (1, 2), (2, 2), (2, 3), (1, 8, 2), (2, 8, 2), (1.5, 6, 1)
+    estimators = [dare.MLP(name="told"), dare.Blind(dare.MLP(), name="blind")]
+    risks = means(run([dare.Holder(*case) for case in cases], estimators, powers(8, 16, 2), 12))
+    print((risks.xs("blind", level=1) / risks.xs("told", level=1)).round(2).to_string(), flush=True)
+
+
+def composite():
+    def network(beta, dim, feature_dim=1):
+        return dare.Holder(beta, dim, feature_dim, features="network")
+
+    problems = [network(beta, dim) for dim in (6, 10) for beta in (1, 2)]
+    table = run(problems, "composite", [2**15], 16)
+    table["ratio"] = table["risk"] / table["reference"]
+    table["stuck"], table["right d_g"] = table["status"] == "stuck", table["feature_dim"] == 1
+    summary = {"ratio": ["mean", "max"], "stuck": "sum", "right d_g": "sum"}
+    print(table.groupby("problem").agg(summary).round(2).to_string(), flush=True)
+    problems = [network(1, 6), network(2, 6), network(1, 6, 2), network(2, 6, 2)]
+    over_the_reference(run(problems, "composite", powers(10, 18, 2), 4))
+    over_the_reference(
+        run([dare.Holder(1, 8, 2), dare.Holder(2, 8, 2)], "composite", powers(12, 16), 6)
+    )
+    risks = means(run(dare.Additive(1, 4), ["composite", "mlp"], powers(8, 16, 2), 6))
+    print(risks.assign(slope=upper_slopes(risks)).to_string(), flush=True)
+
+
+def measure(what):
+    """One table, with the time that it took and the peak memory. Any release can run this."""
+    start = time.perf_counter()
+    if what == "others":
+        tables = (
+            run(make(), ["mlp", "sieve"], powers(9, 15, 3), OPTIONS.replicates).assign(problem=name)
+            for name, make in OTHERS.items()
+        )
+        table = pd.concat(tables)
+    elif what == "atlas":
+        problems = [dare.Holder(*case) for case in (*ATLAS, (1, 8, 2), (2, 8, 2))]
+        table = run(problems, ["mlp", "sieve"], powers(8, 16), OPTIONS.replicates)
+    else:
+        table = run(dare.Holder(*LARGE[int(what)]), "mlp", [2**20], OPTIONS.replicates)
+    gigabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+    return table.assign(seconds=time.perf_counter() - start, gigabytes=gigabytes)
+
+
+def beside_the_old(what):
+    """Each release runs in a process of its own, which starts with nothing compiled."""
+    tables = []
+    for path in os.path.abspath(OPTIONS.old), "":
+        line = [sys.executable, __file__, "--measure", what, "--seed", str(OPTIONS.seed)]
+        line += ["--replicates", str(OPTIONS.replicates)]
+        text = subprocess.check_output(line, env=os.environ | {"PYTHONPATH": path}, text=True)
+        tables.append(pd.read_csv(io.StringIO(text)))
+    old, new = tables
+    print((means(new) / means(old)).round(2).to_string())
+    for column in "seconds", "gigabytes":
+        print(f"{column}: {old[column][0]:.2f} before, {new[column][0]:.2f} now", flush=True)
+
+
+def others():
+    beside_the_old("others")
+
+
+def speed():
+    for what in "atlas", *map(str, range(len(LARGE))):
+        beside_the_old(what)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("parts", nargs="*")
+    parser.add_argument("--old", help="a checkout of the earlier release")
+    parser.add_argument("--seed", type=int, default=2041)
+    parser.add_argument("--replicates", type=int, default=8, help="beside the earlier release")
+    parser.add_argument("--measure", help=argparse.SUPPRESS)
+    OPTIONS = parser.parse_args()
+    if OPTIONS.measure:
+        print(measure(OPTIONS.measure).to_csv(index=False))
+    for part in OPTIONS.parts:
+        print(f"\n{part}", flush=True)
+        globals()[part]()

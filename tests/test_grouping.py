@@ -1,0 +1,105 @@
+"""What the trainer reads from a sample before it trains: its resolution, and its groups."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import dare
+from dare.training.grouping import group
+from dare.training.resolution import Resolution, measure_resolution
+
+CAPACITY = 2**14
+measure, grouped = jax.jit(measure_resolution), jax.jit(group)
+
+
+def padded(*arrays):
+    """Padding that would spoil any sum that read it."""
+    rows = CAPACITY - len(arrays[0])
+    return [np.concatenate([a, np.full((rows, *a.shape[1:]), 9.0)]).astype("f") for a in arrays]
+
+
+def resolution_of(problem, n):
+    x, y = problem.draw(dare.Keys(3, 0), n).samples
+    return measure(*padded(x, y), n, 2)[0]
+
+
+def test_a_plane_needs_one_cell_and_scores_as_least_squares_does():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(3000, 2))
+    y = x @ [1, -2] + rng.normal(size=3000)
+    resolution, score = measure(*padded(x, y), 3000, 2)
+    squares = np.linalg.lstsq(np.c_[x, np.ones(3000)], y)[1][0]
+    assert resolution.cells == 1
+    assert score == pytest.approx(squares / 3000 / (1 - 3 / 3000) ** 2, rel=1e-4)
+
+
+def test_the_resolution_follows_n_the_noise_and_the_smoothness():
+    usual = resolution_of(dare.Holder(1, 2), CAPACITY)
+    assert resolution_of(dare.Holder(1, 2), 512).cells < usual.cells
+    assert resolution_of(dare.Holder(1, 2, noise=0.1), CAPACITY).cells > 2 * usual.cells
+    rough, smooth = (resolution_of(dare.Holder(beta, 2), CAPACITY) for beta in (0.5, 2))
+    assert rough.smoothness < usual.smoothness < smooth.smoothness
+
+
+@pytest.mark.parametrize("design", ["uniform", "lognormal"])
+def test_groups_are_means_of_equal_counts_of_neighbours(design):
+    n, x = 45**2 * 7, getattr(np.random.default_rng(1), design)(size=(45**2 * 7, 2))
+    x = (x - x.mean(axis=0)) / x.std(axis=0)
+    y = np.sin(3 * x[:, 0]) + x[:, 1] ** 2
+    got = grouped(*padded(x, y), n, Resolution(4.0, 2, 1.0), True)
+
+    slabs = np.c_[x, y][np.argsort(x[:, 0])].reshape(45, -1, 3)
+    slabs = np.take_along_axis(slabs, np.argsort(slabs[..., 1], axis=1)[..., None], axis=1)
+    wanted = slabs.reshape(45**2, 7, 3).mean(axis=1)
+    assert got.rows == 45**2
+    means = np.c_[got.x, got.y][: 45**2]
+    nearest = np.abs(means[:, None] - wanted[None]).max(axis=2).min(axis=0)
+    # Rounding may move a sample across an edge.
+    assert np.mean(nearest < 1e-4) > 0.9
+    # Any run of rows, such as a fold, is spread over all the slabs.
+    assert np.histogram(means[:450, 0], np.quantile(x[:, 0], np.linspace(0, 1, 6)))[0].min() > 80
+
+
+@pytest.mark.parametrize(("levels", "cells"), [(5, 4.0), (None, 2000.0)], ids=["ties", "fine"])
+def test_samples_are_left_alone_if_groups_would_lose_something(levels, cells):
+    x = np.random.default_rng(2).random((CAPACITY, 2), "f")
+    x = np.round(x * levels) if levels else x
+    got = grouped(x, x[:, 0], CAPACITY, Resolution(cells, 2, 1.0), True)
+    assert got.rows == CAPACITY
+    np.testing.assert_array_equal(got.x, x)
+
+
+def test_a_grouped_fit_reports_its_loss_on_the_samples_and_says_what_it_did():
+    result = dare.sweep(dare.Holder(1, 2), "mlp", [512, CAPACITY], 2)
+    fit = result.replay("mlp", n=CAPACITY)
+    assert fit.row["group_size"] > 4
+    on_samples = float(np.mean((fit.model(fit.data.x) - fit.data.y) ** 2))
+    assert fit.row["train_loss"] == pytest.approx(on_samples, rel=0.02)
+    assert "In 2 of its 4 fits, from n = 16384 on" in result.methods()
+    assert "the mean of 4 networks of width 48" in result.methods()
+
+
+def test_the_average_is_one_wide_network():
+    fit = dare.replay(dare.Holder(1, 2), dare.MLP(), n=512)
+    network, x = fit.model.network, fit.data.x
+    assert len(network[0].bias) == fit.row["networks"] * fit.row["width"]
+    values = dare.networks.output(network, (x - fit.model.centre[None]).T)[0]
+    np.testing.assert_allclose(values, fit.model(jnp.asarray(x)), atol=1e-4)
+
+
+@pytest.mark.slow
+def test_plain_minibatches_can_be_asked_for():
+    result = dare.sweep(dare.Holder(1, 2), dare.MLP(networks=1, grouped=False), [CAPACITY], 2)
+    assert "group_size" not in result.table
+    assert "was one network" in result.methods()
+    assert "were the raw samples" in result.methods()
+
+
+@pytest.mark.slow
+def test_the_default_network_stays_near_the_reference_told_or_not():
+    problem, sizes = dare.Holder(1.3, 2), [2**9, 2**13, 2**17]
+    estimators = [dare.MLP(name="told"), dare.Blind(dare.MLP(), name="blind")]
+    table = dare.sweep(problem, estimators, sizes, 6, seed=11).table
+    means = table.groupby(["estimator", "n"])[["risk", "reference"]].mean()
+    assert (means["risk"] < 1.6 * means["reference"]).all()
