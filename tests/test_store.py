@@ -327,3 +327,13 @@ def test_other_settings_of_jax_are_another_experiment(tmp_path, setting, value):
     sweep(tmp_path)
     with setting(value), pytest.raises(dare.InputError, match=r"stored .*, now"):
         sweep(tmp_path)
+
+
+def test_a_curve_is_not_extended_with_another_reference(tmp_path, monkeypatch):
+    arguments = dare.Holder(1, 3, 1), "knn", [64]
+    with monkeypatch.context() as earlier:
+        earlier.setattr("dare.problems.holder.free_weights", lambda *_: 0)
+        earlier.setattr("dare.sweeps.recheck.release", lambda: "earlier")
+        dare.sweep(*arguments, 2, out=tmp_path)
+    with pytest.raises(dare.InputError, match="the reference was"):
+        dare.sweep(*arguments, 3, out=tmp_path)

@@ -10,7 +10,7 @@ from dare.core.checks import InputError
 from dare.core.hints import Hints
 from dare.core.scaling import OfN
 from dare.estimators.mlp import MLP
-from dare.training import composite, waist
+from dare.training import feature_search, waist
 from dare.training.composite import CompositeTrainer
 from dare.training.resolution import MOST_AXES
 from dare.training.steppers.select import select_stepper
@@ -73,10 +73,12 @@ class Composite(MLP):
 
     def cost(self, n: int, dim: int, hints: Hints) -> float:
         pilots = 1 + self.restarts * (2 if self.feature_dim else MOST_AXES)
-        steps = 2 * min(
-            composite.FEWEST_STEPS + n / composite.SAMPLES_PER_STEP, composite.MOST_STEPS
-        )
-        return super().cost(n, dim, hints) + pilots * steps * (4e-5 + 3e-7 * dim)
+        steps = 2 * (feature_search.FEWEST_STEPS + n / feature_search.SAMPLES_PER_STEP)
+        return super().cost(n, dim, hints) + pilots * steps * (2e-5 + 3e-7 * dim)
+
+    def memory(self, n: int, dim: int, hints: Hints) -> float:
+        # The additive fit holds two hats and two heights for each coordinate of each row.
+        return super().memory(n, dim, hints) + 32.0 * self.capacity(n, dim) * min(dim, 64)
 
     def doubled(self, n: int, hints: Hints) -> dict[str, Self]:
         restarts = min(2 * self.restarts, MOST_RESTARTS)

@@ -1,4 +1,4 @@
-"""The sieve's fine stage: a function that is linear on each simplex of a regular lattice.
+"""The sieve for much detail: a function that is linear on each simplex of a regular lattice.
 
 It is a sum of hats, one at each node, and the hat at the origin is the small ReLU network
 ReLU(1 − max(0, z₁, …, z_d) + min(0, z₁, …, z_d)). A sample meets only d + 1 hats, so the normal
@@ -16,6 +16,7 @@ from scipy.sparse.linalg import LinearOperator, cg
 MOST_AXES = 4
 """In more dimensions a lattice has too few nodes along each axis."""
 MOST_NODES = 2**18
+"""That is several times the degrees of freedom of any fit with σ = 1."""
 SAMPLES_PER_NODE = 2
 """The penalty smooths the fit, so the lattice only has to be finer than any sample resolves."""
 PIECES = 8
@@ -28,6 +29,7 @@ DECAYS = np.arange(1.0, 9.1, 0.25)
 """The values of 2β that are tried. A β-smooth target's cosine of frequency k has variance k^−(2β+d)."""
 PENALTY_STEP = 2.0
 MOST_PENALTY_STEPS = 12
+"""λ moves from the spectrum's guess by this factor at a time, until both neighbours score worse."""
 TOLERANCE = 1e-4
 """What conjugate gradients leave of the right-hand side, whose norm is mostly signal to be fitted."""
 MOST_ITERATIONS = 300
@@ -68,7 +70,7 @@ def fit_lattice(x: np.ndarray, y: np.ndarray, fitted: float) -> tuple[Lattice, f
 
     It minimises the sum of squares plus λ Σ kᵖ cₖ², where cₖ is the coefficient of the nodes' values
     on the cosine of frequency k. The spectrum of y suggests p and λ, and generalised
-    cross-validation settles λ. An earlier stage took `fitted` degrees of freedom from y.
+    cross-validation settles λ. A plane has taken `fitted` degrees of freedom from y.
     """
     (n, dim), size = x.shape, nodes_per_axis(*x.shape)
     shape = (size,) * dim
@@ -133,7 +135,7 @@ def _spectrum(
     """The most likely K and p, if a coefficient's variance is that of noise times 1 + (K/k)ᵖ.
 
     This is Whittle's approximation, which takes the coefficients to be independent. They are
-    pooled in bands of k, and the lowest are left out, because the earlier stage has taken them.
+    pooled in bands of k, and the lowest are left out, because the plane has taken them.
     """
     order = np.argsort(frequencies)[min(round(2 * fitted), len(frequencies) // 4) :]
     edges = np.unique(np.geomspace(32, len(order), 40).astype(int)) - 32

@@ -156,6 +156,11 @@ class MLP(TrainedNetwork):
         widths = self._layers(n, dim)[0]
         return sum(a * b for a, b in itertools.pairwise((dim, *widths))), sum(widths)
 
+    def memory(self, n: int, dim: int, hints: Hints) -> float:
+        # Each further network holds about ten float32 copies of its weights, as the first does.
+        others = self.recipe(n, dim, hints).networks - 1
+        return super().memory(n, dim, hints) + 40.0 * others * self._size(n, dim, hints)[0]
+
     def shape(self, n: int, dim: int, hints: Hints) -> Shape:
         recipe = self.recipe(n, dim, hints)
         structure = *self._layers(n, dim), recipe.directions, recipe.networks

@@ -69,8 +69,8 @@ class Sieve(Estimator):
     The wⱼ and tⱼ are frozen, with the kinks wⱼᵀx = tⱼ spread evenly through the data. A sieve is
     a class of functions that grows with n, as this one's width does.
 
-    Where that would need over 512 kinks and d ≤ 4, it keeps 128, and fits what they leave by the
-    hats of a `dare.estimators.lattice`. Those are frozen ReLU networks too, and have no such limit.
+    Where that would need over 512 kinks and d ≤ 4, the hats of a `dare.estimators.lattice` take
+    their place. Those are frozen ReLU networks too, and there can be far more of them.
 
     It has no optimisation error, so it shows what ReLU networks can do at best. It cannot learn
     a feature map g₀. The kinks take O(width²) memory and at most O(n · width² + width³) time, and
@@ -181,7 +181,7 @@ class Sieve(Estimator):
             if nodes:
                 residuals = y + offset - model(x)
                 fine, its_freedom, loss = lattice.fit_lattice(np.asarray(x), residuals, freedom)
-                # The two stages share the lowest frequencies, so the larger count is nearly theirs.
+                # The lattice can fit the plane too, so their degrees of freedom do not add up.
                 model, freedom = dataclasses.replace(model, lattice=fine), max(freedom, its_freedom)
             faults = {NOT_FINITE: ~(np.isfinite(readout.weights).all() & np.isfinite(loss))}
             yield Fit(model, {"train_loss": loss, "degrees_of_freedom": freedom}, faults)

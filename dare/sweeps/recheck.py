@@ -19,6 +19,7 @@ from typing import Any
 from dare.core.checks import InputError, Stopped
 from dare.estimators.base import Estimator
 from dare.estimators.compiled import JaxEstimator
+from dare.problems.base import Problem
 from dare.runtime import devices
 from dare.runtime.usercode.survey import digest_of_files, is_plain, survey, without_theory
 from dare.sweeps.execute import draws_of, run_locally, run_task
@@ -153,6 +154,9 @@ def conflicts(
             continue
         problem, estimator = experiment.problems[curve[0]], experiment.estimators[curve[1]]
         parts = changed[curve] - ({"problem"} if problem.built_in or curve in confirmed else set())
+        if "dare" in parts and (moved := _moved_benchmark(problem, rows[cells[0]])):
+            found[curve] = moved
+            continue
         parts -= {"estimator", "files", "modules"} if estimator.built_in else set()
         tolerances[curve] = tolerance(estimator, machines, changed=bool(parts))
         if parts & {"problem", "metrics", "estimator", "modules"}:
@@ -176,6 +180,15 @@ def conflicts(
 
     found |= _refit(experiment, first, judge, progress=False, to_the_end=True)
     return found or _refit(experiment, sorted(rest), judge, progress=progress, to_the_end=False)
+
+
+def _moved_benchmark(problem: Problem, stored: Row) -> str | None:
+    """How a stored benchmark differs from today's. One curve must not mix the two."""
+    for column, now in problem.benchmarks(stored["n"]).items():
+        old = stored.get(column, math.nan)
+        if math.isfinite(old) and not math.isclose(old, now, rel_tol=OTHER_ARITHMETIC):
+            return f"at n = {stored['n']}, the {column} was {old:.7g} and is now {now:.7g}"
+    return None
 
 
 def _refit(

@@ -1,7 +1,7 @@
 """Trains f∘g: small pilots find g, and the shared trainer then fits f to its outputs."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -13,33 +13,17 @@ from dare.core.data import Data, check_points
 from dare.core.fit import Fit, Model
 from dare.networks.losses import SQUARED
 from dare.runtime.devices import full_precision
-from dare.training import additive, waist
+from dare.training import additive
 from dare.training.additive import Additive
 from dare.training.empirical_risk import EmpiricalRisk
-from dare.training.objectives import Y_SPREAD
-from dare.training.padded import first_rows, map_blocks, standardise
-from dare.training.pilots import Pilots
-from dare.training.resolution import MOST_AXES, measure_resolution
+from dare.training.feature_search import Found, find_features, score_of
+from dare.training.padded import map_blocks, standardise
+from dare.training.pilots import DENSE, Pilots
 from dare.training.scaling import Scaled, scale
 from dare.training.steppers.base import Stepper
 from dare.training.trainer import Trainer
-from dare.training.waist import Inner, Waisted, Weights
+from dare.training.waist import Inner
 
-SAMPLE_ROWS = 2048
-"""The samples at which a waist is narrowed, and a new f is started."""
-FEWEST_STEPS = 1000
-SAMPLES_PER_STEP = 16
-MOST_STEPS = 20_000
-"""A pilot's search takes some passes through the samples, because g's units travel far."""
-FIRST_RATE = 1e-2
-LATER_RATE = 3e-3
-"""The first pilot of a start explores. Later ones begin near a solution, and must not lose it."""
-LAST_ROUND = 3
-"""The best pilot is trained on for this many times its steps, which its idle bends need to fade."""
-PENALTY = 22.0
-"""The prior precision of a weight. With none the risk is up to twice as high, and at 100 g is too stiff."""
-COST_OF_A_FEATURE = 0.25
-"""A wider waist can repeat a feature. So each must gain this share of the variance of f."""
 STUCK_EVIDENCE = 10.0
 """A log-likelihood ratio on the hold-out that chance does not reach, even among many pilots."""
 STUCK = "stuck", "a network with a wider waist fits clearly better; raise restarts or feature_dim"
@@ -80,15 +64,6 @@ class CompositeModel(eqx.Module):
             return self.outer(self.features(x))
 
 
-class _Found(NamedTuple):
-    """A pilot with `rank` features, its loss on the hold-out, and the `score` that compares ranks."""
-
-    weights: Weights
-    rank: Array
-    loss: Array
-    score: Array
-
-
 class CompositeTrainer(eqx.Module):
     """Fits one data set whose first n rows are samples.
 
@@ -111,7 +86,8 @@ class CompositeTrainer(eqx.Module):
         with full_precision():
             scaled = scale(data, recipe)
             pilots = Pilots(self.stepper, scaled.objective, recipe)
-            found, least_loss = self._search(for_inner, scaled.x, pilots)
+            told = self.feature_dim is not None
+            found = find_features(for_inner, scaled.x, pilots, self._stages, self.restarts, told)
             features, rank = self._features(found, scaled, pilots)
 
             z = map_blocks(features.of_standardised, scaled.x, recipe.n)
@@ -122,73 +98,22 @@ class CompositeTrainer(eqx.Module):
                 for_outer, scaled._replace(x=standardised, dim=rank, scaling=scaling)
             )
 
-            rival = jnp.fmin(least_loss, pilots.dense(for_rival, scaled.x, scaled.dim).loss)
+            rival = jnp.fmin(found.least_loss, pilots.dense(for_rival, scaled.x, scaled.dim).loss)
             ours = self._hold_out_loss(fit.model, z, scaled, pilots)
             stuck = pilots.surprise(ours) > pilots.surprise(rival) + STUCK_EVIDENCE
         diagnostics = fit.diagnostics | {"feature_dim": rank, "additive": features.is_additive}
         model = CompositeModel(features, fit.model)
         return Fit(model, diagnostics, fit.faults | {STUCK: stuck}, fit.history)
 
-    def _search(self, key: PRNGKeyArray, x: Array, pilots: Pilots) -> tuple[_Found, Array]:
-        """The best pilot, trained on by all the rows, and the least hold-out loss of any pilot.
+    @property
+    def _stages(self) -> list[int]:
+        if self.feature_dim:
+            return [self.waist, self.feature_dim]
+        return list(range(self.waist, 0, -1))
 
-        Each start begins with a wide waist, which seldom gets stuck, and narrows it by stages.
-        """
-        n, dim = pilots.recipe.n, x.shape[1]
-        stages = [self.waist, self.feature_dim] if self.feature_dim else range(self.waist, 0, -1)
-        ranks, rounds = jnp.array(list(stages), jnp.int32), self.restarts * len(stages)
-        sample = first_rows(x, SAMPLE_ROWS, n).T
-        steps = pilots.recipe.step_factor * jnp.minimum(
-            FEWEST_STEPS + n / SAMPLES_PER_STEP, MOST_STEPS
-        )
-
-        def start(key: PRNGKeyArray, stage: Array, widest: _Found, last: _Found) -> Weights:
-            inner = lax.switch(
-                jnp.where(stage == 0, 0, jnp.where(ranks[stage] == 1, 1, 2)),
-                [
-                    lambda: waist.random_inner(jax.random.fold_in(key, 0), dim, self.waist),
-                    lambda: waist.one_feature(self._network(widest.rank), widest.weights, sample),
-                    lambda: waist.main_features(self._network(last.rank), last.weights, sample),
-                ],
-            )
-            return self._network(ranks[stage]).start(key, inner, sample[:, :512])
-
-        def next_round(index: Array, state: tuple[_Found, _Found, _Found, Array]) -> Any:
-            widest, last, best, least_loss = state
-            stage, is_last = index % len(stages), index == rounds
-            fresh = start(jax.random.fold_in(key, index), stage, widest, last)
-            weights, rank = _pick(is_last, (best.weights, best.rank), (fresh, ranks[stage]))
-            # As in a Gaussian prior, the penalty is in proportion to the variance of the noise.
-            noise = jnp.fmin(least_loss, Y_SPREAD**2)
-            network = Waisted(jnp.arange(self.waist) < rank, PENALTY * noise / n)
-            risk = EmpiricalRisk(network, pilots.objective, x)
-            rate = jnp.where((stage == 0) & ~is_last, FIRST_RATE, LATER_RATE)
-            length = jnp.where(is_last, LAST_ROUND * steps, steps)
-            weights, loss = pilots.run(risk, weights, length, rate, on_all_rows=is_last)
-
-            z = map_blocks(lambda block: self._network(rank).features(weights, block.T).T, x, n)
-            optimism = loss - risk.on_rows(weights, pilots.held_out, n)
-            found = _Found(weights, rank, loss, _score(z, rank, optimism, pilots))
-            allowed = rank == self.feature_dim if self.feature_dim else True
-            kept = found._replace(score=best.score)
-            best = _pick(is_last, kept, _pick(allowed & (found.score < best.score), found, best))
-            least_loss = jnp.where(is_last, least_loss, jnp.fmin(least_loss, loss))
-            return _pick(stage == 0, found, widest), found, best, least_loss
-
-        inner = waist.random_inner(key, dim, self.waist)
-        unknown = jnp.full((), jnp.inf)
-        none = _Found(
-            self._network(ranks[-1]).start(key, inner, sample[:, :512]), ranks[-1], unknown, unknown
-        )
-        return lax.fori_loop(0, rounds + 1, next_round, (none, none, none, unknown))[2:]
-
-    def _network(self, rank: Array) -> Waisted:
-        return Waisted(jnp.arange(self.waist) < rank)
-
-    def _features(self, found: _Found, data: Scaled, pilots: Pilots) -> tuple[Features, Array]:
+    def _features(self, found: Found, data: Scaled, pilots: Pilots) -> tuple[Features, Array]:
         """The pilot's g or, if that scores better, an additive one. It also gives their number."""
-        kept = jnp.diag(self._network(found.rank).kept.astype(data.x.dtype))
-        inner, scaling = found.weights.inner.mixed(kept), data.scaling
+        inner, scaling = found.inner, data.scaling
         features = Features(scaling.x_centre, scaling.x_factor, inner, None, jnp.asarray(False))
         suits = pilots.recipe.loss == SQUARED and self.feature_dim in (None, 1)
         if not (suits and additive.has_room(data.x.shape[1])):
@@ -203,7 +128,7 @@ class CompositeTrainer(eqx.Module):
         values = trial(data.x.T)
         squares = jnp.square(values - y)
         optimism = squares.mean(where=held_out) - squares.mean(where=uses[0])
-        wins = _score(values[:, None], jnp.int32(1), optimism, pilots) < found.score
+        wins = score_of(values[:, None], jnp.int32(1), optimism, pilots) < found.score
         features = Features(scaling.x_centre, scaling.x_factor, inner, final, wins)
         return features, jnp.where(wins, 1, found.rank)
 
@@ -214,21 +139,4 @@ class CompositeTrainer(eqx.Module):
         def outputs(z: Array) -> Array:
             return (unlinked(z.T) - objective.centre) / objective.scale
 
-        return EmpiricalRisk(self._network(data.dim), objective, z).of(outputs, 0, pilots.held_out)
-
-
-def _score(z: Array, rank: Array, optimism: Array, pilots: Pilots) -> Array:
-    """About the loss that a flexible f would reach on the features z.
-
-    A pilot's own loss would favour a wide waist, which lends its small f more kinks. So f is a
-    piecewise linear fit here, and `optimism` makes up for g having seen the same rows.
-    """
-    n = pilots.recipe.n
-    z = standardise(z[:, :MOST_AXES], n)[0]
-    resolution, score = measure_resolution(z, pilots.objective.response, n, rank)
-    variance = score * resolution.parameters / n
-    return score + optimism + COST_OF_A_FEATURE * rank * variance
-
-
-def _pick(condition: Any, chosen: Any, other: Any) -> Any:
-    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, other)
+        return EmpiricalRisk(DENSE, objective, z).of(outputs, 0, pilots.held_out)

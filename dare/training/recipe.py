@@ -1,4 +1,4 @@
-"""The settings of one training run. Those that are None are left to the data."""
+"""The settings of one training run. Steps and a learning rate that are None are left to the data."""
 
 from typing import Any
 
@@ -19,7 +19,7 @@ class Recipe(eqx.Module):
         step_factor: Multiplies the steps, given or chosen.
         learning_rate: The peak rate of AdamW.
         guess: The resolution that β and d_g suggest, for where none can be measured.
-        directions: How many directions of x to keep, if they are sought. With 0 the data choose.
+        directions: How many directions of x to seek. With 0 the data choose, and None keeps all.
         networks: How many networks are averaged or, if `chooses_networks`, the most.
         measures: Whether the resolution is measured.
         groups: Whether neighbouring samples may be replaced by their means.
