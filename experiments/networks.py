@@ -38,6 +38,7 @@ OTHERS = {
     "surface in d = 5": lambda: dare.Holder(1.5, 5, design="manifold", manifold_dim=2),
     "d = 5": lambda: dare.Holder(1.5, 5),
     "d = 12, d_g = 3": lambda: dare.Holder(1.5, 12, 3),
+    "d = 8, d_g = 2": lambda: dare.Holder(2, 8, 2),
     "d = 12, additive": lambda: dare.Additive(1.5, 12),
 }
 
@@ -72,13 +73,13 @@ def over_the_reference(table):
 
 def plain():
     # On a line one risk varies most, and costs least.
-    for on_a_line, replicates in (True, 48), (False, 12):
+    for on_a_line, replicates in (True, 32), (False, 8):
         problems = [dare.Holder(*case) for case in ATLAS + UNSEEN if (case[1] == 1) == on_a_line]
         over_the_reference(run(problems, ["mlp", "sieve"], powers(8, 16), replicates))
 
 
 def large():
-    for dim, replicates in (1, 24), (2, 8):
+    for dim, replicates in (1, 16), (2, 6):
         problems = [dare.Holder(*case) for case in LARGE if case[1] == dim]
         over_the_reference(run(problems, ["mlp", "sieve"], powers(16, 20), replicates))
 
@@ -101,11 +102,11 @@ def composite():
     summary = {"ratio": ["mean", "max"], "stuck": "sum", "right d_g": "sum"}
     print(table.groupby("problem").agg(summary).round(2).to_string(), flush=True)
     problems = [network(1, 6), network(2, 6), network(1, 6, 2), network(2, 6, 2)]
-    over_the_reference(run(problems, "composite", powers(10, 18, 2), 4))
+    over_the_reference(run(problems, "composite", powers(12, 18, 2), 3))
     over_the_reference(
-        run([dare.Holder(1, 8, 2), dare.Holder(2, 8, 2)], "composite", powers(12, 16), 6)
+        run([dare.Holder(1, 8, 2), dare.Holder(2, 8, 2)], "composite", powers(12, 16), 4)
     )
-    risks = means(run(dare.Additive(1, 4), ["composite", "mlp"], powers(8, 16, 2), 6))
+    risks = means(run(dare.Additive(1, 4), ["composite", "mlp"], powers(8, 16, 2), 4))
     print(risks.assign(slope=upper_slopes(risks)).to_string(), flush=True)
 
 
@@ -156,8 +157,8 @@ if __name__ == "__main__":
     )
     parser.add_argument("parts", nargs="*")
     parser.add_argument("--old", help="a checkout of the earlier release")
-    parser.add_argument("--seed", type=int, default=2041)
-    parser.add_argument("--replicates", type=int, default=8, help="beside the earlier release")
+    parser.add_argument("--seed", type=int, default=2042)
+    parser.add_argument("--replicates", type=int, default=6, help="beside the earlier release")
     parser.add_argument("--measure", help=argparse.SUPPRESS)
     OPTIONS = parser.parse_args()
     if OPTIONS.measure:

@@ -42,9 +42,10 @@ def test_the_resolution_follows_n_the_noise_and_the_smoothness():
     assert rough.smoothness < usual.smoothness < smooth.smoothness
 
 
-@pytest.mark.parametrize("design", ["uniform", "lognormal"])
-def test_groups_are_means_of_equal_counts_of_neighbours(design):
-    n, x = 45**2 * 7, getattr(np.random.default_rng(1), design)(size=(45**2 * 7, 2))
+@pytest.mark.parametrize("power", [1, 1.3], ids=["uniform", "skewed"])
+def test_groups_are_means_of_equal_counts_of_neighbours(power):
+    n = 45**2 * 7
+    x = np.random.default_rng(1).random((n, 2)) ** power
     x = (x - x.mean(axis=0)) / x.std(axis=0)
     y = np.sin(3 * x[:, 0]) + x[:, 1] ** 2
     got = grouped(*padded(x, y), n, Resolution(4.0, 2, 1.0), True)
@@ -61,10 +62,12 @@ def test_groups_are_means_of_equal_counts_of_neighbours(design):
     assert np.histogram(means[:450, 0], np.quantile(x[:, 0], np.linspace(0, 1, 6)))[0].min() > 80
 
 
-@pytest.mark.parametrize(("levels", "cells"), [(5, 4.0), (None, 2000.0)], ids=["ties", "fine"])
-def test_samples_are_left_alone_if_groups_would_lose_something(levels, cells):
-    x = np.random.default_rng(2).random((CAPACITY, 2), "f")
-    x = np.round(x * levels) if levels else x
+@pytest.mark.parametrize("case", ["ties", "fine detail", "tails"])
+def test_samples_are_left_alone_if_groups_would_lose_something(case):
+    rng, cells = np.random.default_rng(2), 2000.0 if case == "fine detail" else 64.0
+    draw = rng.standard_normal if case == "tails" else rng.random
+    x = draw((CAPACITY, 2), "f")
+    x = np.round(5 * x) if case == "ties" else x
     got = grouped(x, x[:, 0], CAPACITY, Resolution(cells, 2, 1.0), True)
     assert got.rows == CAPACITY
     np.testing.assert_array_equal(got.x, x)

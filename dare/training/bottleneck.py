@@ -23,10 +23,8 @@ RIDGE = 2.5
 """Keeps a Gauss-Newton step small in directions that few samples inform."""
 ITERATIONS = 12
 """Of conjugate gradients, for a Gauss-Newton step. The next round corrects what they leave."""
-COST_OF_A_DIRECTION = 1.0
-"""The log-likelihood that one more direction must gain, if the number is not known."""
 HOPELESS = 8.0
-"""Fewer directions are not tried once a pilot falls this far behind in log-likelihood."""
+"""Fewer directions are not tried once a pilot falls behind by the cost of this many."""
 
 
 class Directions(NamedTuple):
@@ -57,18 +55,27 @@ def ranks_to_try(dim: int, rank: int) -> list[int]:
     return [dim, *(each for each in range(most, 0, -1) for _ in range(1 if each > 3 else 3))]
 
 
+def cost_of_a_direction(n: Array) -> Array:
+    """The log-likelihood that one more direction must gain on the hold-out.
+
+    An idle direction hardly hurts a coarse pilot, but multiplies the parameters of the final fit.
+    Those grow about as n^(2/3), and so does the cost, from under 1 at n = 256 to 32 at n = 2¹⁶.
+    """
+    return n ** (2 / 3) / 50
+
+
 def find_directions(key: PRNGKeyArray, x: Array, pilots: Pilots, rank: int) -> Directions:
     """The best directions. More than a given `rank` are kept only on clear evidence."""
     dim = x.shape[1]
     tried = ranks_to_try(dim, rank)
     ranks, numbers = jnp.array(tried, jnp.int32), jnp.arange(dim)
+    cost = cost_of_a_direction(pilots.recipe.n)
+    penalties = cost * jnp.minimum(ranks, tried[1] + 1)
     if rank:
-        penalties = CLEAR_EVIDENCE * (ranks > rank)
-    else:
-        penalties = COST_OF_A_DIRECTION * jnp.minimum(ranks, tried[1] + 1)
+        penalties += CLEAR_EVIDENCE * (ranks > rank)
 
     def unfinished(last: _Round) -> Array:
-        hopeful = (last.last_score < last.score + HOPELESS) | (rank > 0)
+        hopeful = (last.last_score < last.score + HOPELESS * cost) | (rank > 0)
         # Every rank gets all its rounds, because the first may start from poor directions.
         same_rank = ranks[last.done] == ranks[last.done - 1]
         return (last.done < len(tried)) & (hopeful | same_rank | (last.done == 0))

@@ -31,7 +31,7 @@ RATE_FOR_OTHER_NETWORKS = 4e-3
 class Tuning(NamedTuple):
     """The constants that were tuned by risk and time. The functions below say how each is used."""
 
-    smooth_cells: Any = 20.0
+    smooth_cells: Any = 28.0
     reach_per_derivative: Any = 10.0
     full_fineness: Any = 4.5
     first_rate: Any = 9e-3
@@ -70,6 +70,8 @@ def _fineness(resolution: Resolution, tuning: Tuning) -> Array:
     precise data, which rough units cannot follow as closely.
     """
     reach = tuning.smooth_cells * tuning.reach_per_derivative ** (resolution.smoothness - 1)
+    # The first layer shares its kinks among the axes.
+    reach = reach / resolution.dim**0.5
     return jnp.maximum(resolution.cells_per_axis * _coarseness(resolution) ** 0.5 / reach, 1)
 
 

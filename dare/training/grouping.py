@@ -14,7 +14,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from dare.training.resolution import Resolution
+from dare.training.resolution import MOST_AXES, Resolution
 
 PARTS_PER_CELL = 3
 """Along each axis of a resolved cell. The squared bias from grouping is then 3⁻⁴ of a plane's."""
@@ -23,6 +23,8 @@ FEWEST_GROUPS = 2048
 MOST_GROUPS = 2**17
 SMALLEST_GROUP = 3
 """Smaller groups gain little, and their counts would differ by a large share."""
+WIDEST_GROUPS = 0.5
+"""The groups' widths may be this share of a cell's, in the mean of their fourth powers."""
 KEY_BITS = 31
 POSITION_BITS = 24
 """A sorting key is an int32, whose lower bits hold a position, at most to float32's precision."""
@@ -41,7 +43,8 @@ def group(
 ) -> Grouped:
     """The means of groups that are cut along the first `resolution.dim` axes, in mixed order.
 
-    It gives the samples themselves if they are too few, or if ties in x make the groups uneven.
+    It gives the samples themselves if they are too few, if ties in x make the counts uneven, or if
+    some groups are wide, as they are in the tails of a Gaussian design.
     """
     dim = resolution.dim
     parts = jnp.maximum(PARTS_PER_CELL * resolution.cells_per_axis, FEWEST_GROUPS ** (1 / dim))
@@ -54,13 +57,21 @@ def group(
         slots = min(MOST_GROUPS, len(y))
         columns = jnp.column_stack([x, y, jnp.ones_like(y)])
         sums = jax.ops.segment_sum(columns, jnp.where(label < count, label, slots), slots)
-        used = jnp.arange(slots) < count
-        sums = sums[_mixed(count, slots)]
-        even = jnp.all(~used | (2 * sums[:, -1] * count >= n))
-        means = jnp.where(used[:, None], sums / jnp.maximum(sums[:, -1:], 1), 0)
-        means = jnp.pad(means, ((0, len(y) - slots), (0, 0)))
+        used, counts = jnp.arange(slots) < count, jnp.maximum(sums[:, -1], 1)
+        means = sums / counts[:, None]
+        even = jnp.all(~used | (2 * counts * count >= n))
+
+        # A mean's squared bias grows as the square of its group's variance in x.
+        axes = min(x.shape[1], MOST_AXES)
+        distances = jnp.square(x[:, :axes] - means[label.clip(max=slots - 1), :axes]).sum(axis=1)
+        variances = jax.ops.segment_sum(distances, label, slots) / counts
+        typical = jnp.exp(jnp.log(variances + 1e-30).mean(where=used))
+        of_a_cell = typical * (parts / resolution.cells_per_axis) ** 2
+        narrow = jnp.square(variances / of_a_cell).mean(where=used) < WIDEST_GROUPS**4
+
+        means = jnp.pad(means[_mixed(count, slots)] * used[:, None], ((0, len(y) - slots), (0, 0)))
         result = Grouped(means[:, :-2], means[:, -2], count)
-        return jax.tree.map(lambda a, b: jnp.where(even, a, b), result, samples)
+        return jax.tree.map(lambda a, b: jnp.where(even & narrow, a, b), result, samples)
 
     return lax.cond(worthwhile, grouped, lambda: samples)
 
