@@ -15,7 +15,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from dare.training.padded import first_rows, map_blocks
 from dare.training.pilots import CLEAR_EVIDENCE, DENSE, Pilots
-from dare.training.resolution import MOST_AXES
+from dare.training.resolution import MOST_AXES, measure_resolution
 
 GRADIENT_ROWS = 2048
 """The samples at which a pilot's gradients in x are compared."""
@@ -23,8 +23,10 @@ RIDGE = 2.5
 """Keeps a Gauss-Newton step small in directions that few samples inform."""
 ITERATIONS = 12
 """Of conjugate gradients, for a Gauss-Newton step. The next round corrects what they leave."""
+SHARE_OF_VARIANCE = 0.3
+"""The networks' variance is about this share of a piecewise linear fit's, which `_cost` measures."""
 HOPELESS = 8.0
-"""Fewer directions are not tried once a pilot falls behind by the cost of this many."""
+"""A log-likelihood ratio that is not chance."""
 
 
 class Directions(NamedTuple):
@@ -41,7 +43,7 @@ class _Round(NamedTuple):
     axes: Array
     best: Directions
     score: Array
-    last_score: Array
+    last_surprise: Array
 
 
 def ranks_to_try(dim: int, rank: int) -> list[int]:
@@ -55,27 +57,28 @@ def ranks_to_try(dim: int, rank: int) -> list[int]:
     return [dim, *(each for each in range(most, 0, -1) for _ in range(1 if each > 3 else 3))]
 
 
-def cost_of_a_direction(n: Array) -> Array:
-    """The log-likelihood that one more direction must gain on the hold-out.
+def _cost(inputs: Array, used: Array, pilots: Pilots) -> Array:
+    """What the variance of the final fit would add to the pilot's `surprise`.
 
-    An idle direction hardly hurts a coarse pilot, but multiplies the parameters of the final fit.
-    Those grow about as n^(2/3), and so does the cost, from under 1 at n = 256 to 32 at n = 2¹⁶.
+    An idle direction hardly hurts a coarse pilot, but it multiplies the final fit's parameters,
+    unless x lies on a manifold. So they are measured, or in many directions taken as for β = 1.
     """
-    return n ** (2 / 3) / 50
+    n = pilots.recipe.n
+    measured, _ = measure_resolution(inputs[:, :MOST_AXES], pilots.objective.response, n, used)
+    parameters = jnp.where(used <= MOST_AXES, measured.parameters, n ** (used / (2 + used)))
+    return pilots.held_out / 2 * SHARE_OF_VARIANCE * parameters / n
 
 
 def find_directions(key: PRNGKeyArray, x: Array, pilots: Pilots, rank: int) -> Directions:
-    """The best directions. More than a given `rank` are kept only on clear evidence."""
+    """The best directions. It takes clear evidence to exceed a given `rank`, or else to drop any."""
     dim = x.shape[1]
     tried = ranks_to_try(dim, rank)
     ranks, numbers = jnp.array(tried, jnp.int32), jnp.arange(dim)
-    cost = cost_of_a_direction(pilots.recipe.n)
-    penalties = cost * jnp.minimum(ranks, tried[1] + 1)
-    if rank:
-        penalties += CLEAR_EVIDENCE * (ranks > rank)
+    penalties = CLEAR_EVIDENCE * (ranks > rank if rank else ranks < dim)
 
     def unfinished(last: _Round) -> Array:
-        hopeful = (last.last_score < last.score + HOPELESS * cost) | (rank > 0)
+        # Fewer directions cannot make up for a loss that is further behind than all their cost.
+        hopeful = (last.last_surprise < last.score + HOPELESS) | (rank > 0)
         # Every rank gets all its rounds, because the first may start from poor directions.
         same_rank = ranks[last.done] == ranks[last.done - 1]
         return (last.done < len(tried)) & (hopeful | same_rank | (last.done == 0))
@@ -98,13 +101,14 @@ def find_directions(key: PRNGKeyArray, x: Array, pilots: Pilots, rank: int) -> D
         order = by_importance(fitted, first_rows(inputs, GRADIENT_ROWS, pilots.recipe.n), kept[0])
         axes = jnp.linalg.qr(turned @ order)[0]
         projection = jnp.where(used == dim, jnp.eye(dim), axes * kept)
-        score = pilots.surprise(loss) + penalties[last.done]
+        surprise = pilots.surprise(loss)
+        score = surprise + _cost(inputs, used, pilots) + penalties[last.done]
         best = jax.tree.map(
             lambda new, old: jnp.where(score < last.score, new, old),
             Directions(projection, used),
             last.best,
         )
-        return _Round(last.done + 1, axes, best, jnp.fmin(score, last.score), score)
+        return _Round(last.done + 1, axes, best, jnp.fmin(score, last.score), surprise)
 
     identity, unknown = jnp.eye(dim), jnp.full((), jnp.inf)
     first = _Round(jnp.int32(0), identity, Directions(identity, ranks[0]), unknown, unknown)
