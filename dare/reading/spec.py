@@ -32,7 +32,6 @@ IMPORTED = (
     "target_f",
     "source",
     "target",
-    "features",
     "train",
     "predict",
     "build",
@@ -41,7 +40,7 @@ IMPORTED = (
     "y",
 )
 """The keys whose value is always an import path."""
-NAMED_OR_IMPORTED = "design", "loss", "activation", "metrics"
+NAMED_OR_IMPORTED = "design", "features", "loss", "activation", "metrics"
 """The keys whose value is a built-in name, or an import path if it has a colon."""
 SEQUENCES = "betas", "active", "metrics"
 """The keys for which one pair of brackets is one value, and not a grid."""
