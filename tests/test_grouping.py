@@ -62,6 +62,15 @@ def test_groups_are_means_of_equal_counts_of_neighbours(power):
     assert np.histogram(means[:450, 0], np.quantile(x[:, 0], np.linspace(0, 1, 6)))[0].min() > 80
 
 
+@pytest.mark.parametrize("n", range(7001, CAPACITY, 1013))
+def test_no_sample_strays_into_a_distant_group(n):
+    x = np.random.default_rng(n).uniform(-1, 1, (n, 2))
+    got = grouped(*padded(x, x[:, 1] ** 2), n, Resolution(256.0, 2, 1.0), True)
+    assert got.rows == 48**2
+    variances = (got.y - got.x[:, 1] ** 2)[: 48**2]
+    assert variances.max() < 0.02
+
+
 @pytest.mark.parametrize("case", ["ties", "fine detail", "tails"])
 def test_samples_are_left_alone_if_groups_would_lose_something(case):
     rng, cells = np.random.default_rng(2), 2000.0 if case == "fine detail" else 64.0

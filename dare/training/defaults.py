@@ -37,7 +37,7 @@ class Tuning(NamedTuple):
     first_rate: Any = 9e-3
     second_rate: Any = 1.9e-3
     deeper_rate: Any = 4.8e-3
-    readout_rate: Any = 4e-3
+    readout_rate: Any = 6e-3
     steps_per_parameter: Any = 2.0
     worthwhile: Any = 0.25
     allowance: Any = 14_000.0
@@ -71,7 +71,7 @@ def _fineness(resolution: Resolution, tuning: Tuning) -> Array:
     """
     reach = tuning.smooth_cells * tuning.reach_per_derivative ** (resolution.smoothness - 1)
     # The first layer shares its kinks among the axes.
-    reach = reach / resolution.dim**0.5
+    reach = reach / resolution.dim
     return jnp.maximum(resolution.cells_per_axis * _coarseness(resolution) ** 0.5 / reach, 1)
 
 

@@ -84,7 +84,7 @@ def _labels(x: Array, n: Array, parts: Array, dim: Array) -> tuple[Array, Array]
     """
     inside = jnp.arange(len(x)) < n
     last_key = np.iinfo(np.int32).max
-    numbers = jnp.arange(min(MOST_GROUPS, len(x)))
+    numbers = jnp.arange(min(MOST_GROUPS, len(x)), dtype=jnp.int32)
 
     def cut(axis: Array, slabs: tuple[Array, Array]) -> tuple[Array, Array]:
         label, count = slabs
@@ -93,9 +93,15 @@ def _labels(x: Array, n: Array, parts: Array, dim: Array) -> tuple[Array, Array]
         position = (1 + jax.nn.soft_sign(x[:, axis] / 2)) / 2
         steps = (position * (1 << bits)).astype(jnp.int32).clip(0, (1 << bits) - 1)
         keys = jnp.where(inside, (label << bits) + steps, last_key)
+        ordered = jnp.sort(keys)
+        # Each slab's own ends are looked up, because a rank that was rounded across one would put
+        # a sample from the top of a slab into the lowest group of the next.
+        starts = jnp.searchsorted(ordered, jnp.minimum(numbers, count) << bits).astype(jnp.int32)
+        slab, part = jnp.divmod(numbers, parts)
+        sizes = starts[slab + 1] - starts[slab]
+        ranks = starts[slab] + (part * (sizes / parts)).astype(jnp.int32)
         count = count * parts
-        ranks = (numbers * (n / count)).astype(jnp.int32).clip(max=n - 1)
-        edges = jnp.where(numbers < count, jnp.sort(keys)[ranks], last_key)
+        edges = jnp.where(numbers < count, ordered[ranks], last_key)
         finer = jnp.searchsorted(edges, keys, side="right").astype(jnp.int32) - 1
         return jnp.where(inside, finer, count), count
 
