@@ -135,6 +135,7 @@ def equal_risk(cases, replicates):
             "sieve": dare.Sieve(),
             "sieve, width 512": dare.Sieve(width=512),
             "mlp": dare.MLP(),
+            "mlp, two networks": dare.MLP(networks=2),
         }.items():
             sweep = functools.partial(
                 dare.sweep, problem, estimator, sizes, replicates, SEED, progress=False

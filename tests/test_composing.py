@@ -58,6 +58,7 @@ def test_train_runs_under_jit_and_vmap_and_its_model_under_grad(network):
     assert has_the_true_gradient(model, X[1], SLOPES[1])
 
 
+@pytest.mark.slow
 @NETWORKS
 def test_fit_many_runs_under_jit_and_predicts_under_grad(network):
     predict = dare.fit_many(network, KEY, X, Y)
@@ -75,6 +76,7 @@ def test_the_sieves_gradient_is_its_finite_difference_also_far_from_zero():
     assert np.median(np.abs(slopes - differences)) < 1e-3
 
 
+@pytest.mark.slow
 def test_a_failed_fit_predicts_nan_under_jit_too():
     network = dare.MLP(width=4, depth=1, steps=20, validation=0, learning_rate=1e6)
     assert np.isnan(jax.jit(lambda: dare.train(network, KEY, X[0], Y[0])(X[0]))()).all()

@@ -54,6 +54,7 @@ def test_bad_settings_are_refused(make, message):
         make()
 
 
+@pytest.mark.slow
 def test_one_feature_unfolds_a_fit_that_is_right_but_on_two_branches():
     # The fit is |u| for u = x₁ + ReLU(x₂), written as f(z) = ReLU(z₁) + ReLU(z₂) with z = (u, −u).
     inner = waist.random_inner(KEY, 3, 2)

@@ -31,7 +31,7 @@ class Fixed:
     def predict(self, x): return self.level + self.g(x)
 
 def small_network(optimizer):
-    return dare.MLP(width=4, depth=1, steps=5, validation=0, plain=True, optimizer=optimizer)
+    return dare.MLP(width=16, depth=1, steps=5, validation=0, plain=True, optimizer=optimizer)
 
 def module(name, text):
     path = Path("shapes/__init__.py" if name == "shapes" else name.replace(".", "/") + ".py")

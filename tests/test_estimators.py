@@ -24,6 +24,10 @@ KEY = jax.random.key(0)
 ZERO = dare.Regression(lambda x: 0 * x[:, 0])
 
 
+def slowly(name):
+    return pytest.param(name, marks=pytest.mark.slow)
+
+
 def wave(x):
     return np.sin(6 * x[..., 0]) * x[..., 1]
 
@@ -42,6 +46,7 @@ def test_fit_many_fits_each_data_set_in_any_order_and_any_units(waves):
     assert np.mean(errors**2, axis=1).max() < 1e-3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("batched", [False, True])
 def test_a_network_takes_any_offset_and_names_a_scale_that_float32_lacks(
     waves, monkeypatch, batched
@@ -67,6 +72,7 @@ def test_a_failed_fit_spoils_no_neighbour_when_batched_or_not(waves, monkeypatch
     assert together.fits[2].diagnostics["steps"] == 60
 
 
+@pytest.mark.slow
 def test_fits_that_share_a_call_equal_those_that_do_not(waves):
     net = dare.MLP(width=8, depth=2, steps=20, validation=0)
     x, y = (np.concatenate([a] * 4 * devices.cores()) for a in waves)
@@ -82,6 +88,7 @@ def test_a_pair_with_no_arrays_to_learn_fits_many(waves):
     np.testing.assert_allclose(dare.fit_many(pair, KEY, *waves)(waves[0]), 2 * waves[0][..., 0])
 
 
+@pytest.mark.slow
 def test_the_mlp_never_reads_its_padding():
     net, data = dare.MLP(), dare.Holder().draw(Keys(0, 0), 600).samples
     first = Data(data.x[:300], data.y[:300].astype("f"))
@@ -91,6 +98,7 @@ def test_the_mlp_never_reads_its_padding():
     np.testing.assert_array_equal(*(fit.model(data.x) for fit in fits))
 
 
+@pytest.mark.slow
 def test_the_budget_grows_while_the_loss_falls_quickly():
     net, problem = dare.MLP(), dare.Holder(noise=0.01)
     row = dare.replay(problem, net, n=1024).row
@@ -208,7 +216,9 @@ def test_the_left_out_loss_is_that_of_refitting_without_each_sample():
     assert model(rows).left_out_loss() == pytest.approx(np.mean(np.square(errors)))
 
 
-@pytest.mark.parametrize("name", ["mlp", "sieve", "knn", "kernel-ridge", "local-polynomial"])
+@pytest.mark.parametrize(
+    "name", [slowly("mlp"), "sieve", "knn", "kernel-ridge", "local-polynomial"]
+)
 def test_the_units_of_x_and_the_level_of_y_change_no_fit(name):
     x = np.random.default_rng(1).random((1, 300, 2))
     y = wave(x) + 0.01 * np.random.default_rng(2).normal(size=(1, 300))
@@ -220,7 +230,7 @@ def test_the_units_of_x_and_the_level_of_y_change_no_fit(name):
 
 
 @pytest.mark.parametrize(
-    "name", ["mlp", "sieve", "sparse", "knn", "kernel-ridge", "local-polynomial"]
+    "name", ["mlp", "sieve", slowly("sparse"), "knn", "kernel-ridge", "local-polynomial"]
 )
 def test_a_fitted_model_refuses_points_of_another_dimension(name):
     model = dare.replay(dare.Holder(1, 2), name, n=200).model
@@ -229,6 +239,7 @@ def test_a_fitted_model_refuses_points_of_another_dimension(name):
             model(np.zeros(shape))
 
 
+@pytest.mark.slow
 def test_the_sparse_network_keeps_its_constraints_and_learns():
     problem, net = dare.Holder(1, 2), dare.SparseNetwork(bound=1.5)
     for n in 200, 250:

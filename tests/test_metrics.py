@@ -112,6 +112,7 @@ def test_a_theory_tells_nothing_and_a_blind_estimator_hears_nothing():
     assert [record["told"] for record in stated.summary().records()] == [{"dim": 1}, {}, {}]
 
 
+@pytest.mark.slow
 def test_a_blind_network_is_the_same_whatever_the_problem_claims():
     blind = dare.Blind(dare.MLP(), name="b")
     claims = {}, {"beta": 4}

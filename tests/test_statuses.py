@@ -44,6 +44,7 @@ def test_any_other_warning_is_shown_and_spoils_no_fit():
     assert "4 fits warned: UserWarning: a note on the data" in str(result)
 
 
+@pytest.mark.slow
 def test_the_sparse_networks_bound_holds_the_target_or_the_fit_is_flawed():
     problem = dare.Regression(lambda x: 40 * np.sin(5 * x[:, 0]), beta=2)
     free, bounded = (dare.replay(problem, dare.SparseNetwork(bound=b), n=512) for b in (None, 16))

@@ -107,6 +107,7 @@ def wave(x):
     return np.sin(5 * x[:, 0])
 
 
+@pytest.mark.slow
 def test_the_median_network_survives_cauchy_noise():
     def cauchy(key, x, truth):
         return truth + np.random.standard_cauchy(len(x))
