@@ -157,7 +157,7 @@ if __name__ == "__main__":
     )
     parser.add_argument("parts", nargs="*")
     parser.add_argument("--old", help="a checkout of the earlier release")
-    parser.add_argument("--seed", type=int, default=2042)
+    parser.add_argument("--seed", type=int, default=2043)
     parser.add_argument("--replicates", type=int, default=6, help="beside the earlier release")
     parser.add_argument("--measure", help=argparse.SUPPRESS)
     OPTIONS = parser.parse_args()

@@ -187,6 +187,15 @@ def test_a_module_has_the_hold_out_and_the_batching_of_the_mlp(monkeypatch):
     np.testing.assert_allclose(together.table["risk"], alone.table["risk"], rtol=0.05)
 
 
+def test_a_module_may_hold_a_closure_that_each_build_makes_anew():
+    def build(key, dim):
+        return jax.tree_util.Partial(lambda weights, x: weights @ x, jnp.zeros(dim))
+
+    x = np.linspace(-1, 1, 200)[:, None]
+    line = dare.Neural(build, steps=2000, grouped=False).fit(x, 2 * x[:, 0])
+    np.testing.assert_allclose(line.predict(x), 2 * x[:, 0], atol=0.02)
+
+
 @pytest.mark.slow
 def test_a_module_with_too_few_steps_is_diagnosed():
     result = dare.sweep(dare.Holder(), dare.Neural(small_mlp, steps=100), [256, 1024, 4096], 8)

@@ -58,7 +58,7 @@ class Architecture(Trainable):
         """How to start on data of this resolution, with this many inputs."""
 
     def drawn(self, key: PRNGKeyArray, dim: int) -> "Architecture":
-        """This architecture with any parts that are drawn but not trained."""
+        """This architecture with any parts that are drawn without seeing the data."""
         return self
 
     @abstractmethod
@@ -130,11 +130,13 @@ class UsersModule(Architecture):
 
     Attributes:
         build: `build(key, dim)` makes the module.
-        fixed: The module without its floating-point arrays, which are the weights.
+        first: Its floating-point arrays as it was built, which are the weights.
+        fixed: The rest of it.
         key: The source of dropout.
     """
 
     build: Callable[[PRNGKeyArray, int], Any] = eqx.field(static=True)
+    first: Any = None
     fixed: Any = None
     key: Any = None
 
@@ -145,15 +147,13 @@ class UsersModule(Architecture):
     def suited_to(self, resolution: Resolution, inputs: Array, tuning: Tuning) -> Start:
         return Start(jnp.zeros(()), None, jnp.asarray(defaults.RATE_FOR_OTHER_NETWORKS))
 
-    def _parts(self, key: PRNGKeyArray, dim: int) -> tuple[Any, Any]:
-        return eqx.partition(self.build(key, dim), eqx.is_inexact_array)
-
     def drawn(self, key: PRNGKeyArray, dim: int) -> "UsersModule":
-        for_dropout = jax.random.fold_in(key, 1)
-        return dataclasses.replace(self, fixed=self._parts(key, dim)[1], key=for_dropout)
+        # It is built only once, because two builds may hold different closures, which do not mix.
+        first, fixed = eqx.partition(self.build(key, dim), eqx.is_inexact_array)
+        return dataclasses.replace(self, first=first, fixed=fixed, key=jax.random.fold_in(key, 1))
 
     def first_weights(self, key: PRNGKeyArray, x: Array, start: Start | None = None) -> Any:
-        return self._parts(key, len(x))[0]
+        return self.first
 
     def outputs(self, weights: Any, x: Array, step: Array | None = None) -> Array:
         key = None if step is None else jax.random.fold_in(self.key, step)
