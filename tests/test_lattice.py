@@ -41,3 +41,25 @@ def test_a_lattice_leaves_an_exact_plane_alone_even_with_a_constant_input(y_of):
     x = np.random.default_rng(0).random((4096, 3)) * [1, 1, 0]
     model = dare.train("sieve", jax.random.key(0), x, y_of(x))
     np.testing.assert_allclose(model(x), y_of(x), atol=1e-6)
+
+
+@pytest.mark.parametrize("design", ["tilted", "gaussian"])
+def test_a_lattice_is_as_good_as_kinks_where_the_samples_are_uneven(design):
+    def waves(x):
+        return sum(np.cos(2**j * x[:, 0] + j) * np.cos(2**j * x[:, 1]) / 2**j for j in range(12))
+
+    problem = dare.Regression(waves, dim=2, beta=0.7, design=design)
+    estimators = [dare.Sieve(name="lattice"), dare.Sieve(width=1024, name="kinks")]
+    rows = dare.sweep(problem, estimators, [2**13], 2, seed=5).table.groupby("estimator")
+    assert rows["lattice_nodes"].min()["lattice"] > 0
+    assert rows["risk"].mean()["lattice"] < 1.2 * rows["risk"].mean()["kinks"]
+
+
+@pytest.mark.parametrize("levels", [2, 5])
+def test_a_lattice_fits_an_input_that_takes_a_few_values(levels):
+    rng = np.random.default_rng(0)
+    x = rng.random((4096, 3))
+    x[:, 0] = rng.integers(levels, size=len(x))
+    truth = np.cos(2 * x[:, 0]) * np.sin(5 * x[:, 1])
+    model = dare.train("sieve", jax.random.key(0), x, truth + 0.3 * rng.standard_normal(len(x)))
+    assert np.mean((model(x) - truth) ** 2) < 0.1 * truth.var()

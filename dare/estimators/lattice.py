@@ -20,7 +20,10 @@ MOST_NODES = 2**18
 SAMPLES_PER_NODE = 2
 """The penalty smooths the fit, so the lattice only has to be finer than any sample resolves."""
 PIECES = 8
-"""Each axis is stretched at this many quantiles, so that the nodes are dense where the samples are."""
+UNEVEN = 30.0
+"""Quantiles cut each axis into pieces. A piece counts as at most this many times as long as the
+median one, so that a gap or a heavy tail cannot take all the nodes. Evening them out further would
+smooth the target more where the samples are sparse, and doubles the risk on a Gaussian design."""
 MARGIN = 0.05
 """The share of each axis that lies beyond the samples at either end, where cosines must be flat."""
 TAPER = 0.5
@@ -36,7 +39,7 @@ MOST_ITERATIONS = 300
 
 
 class Lattice(NamedTuple):
-    """A fitted function: its `values` at the nodes, and the quantiles that stretch each axis."""
+    """A fitted function: its `values` at the nodes, and the quantiles of each axis."""
 
     quantiles: Any
     values: Any
@@ -51,10 +54,19 @@ def nodes_per_axis(n: int, dim: int) -> int:
     return scipy.fft.next_fast_len(round(min(n / SAMPLES_PER_NODE, MOST_NODES) ** (1 / dim)), True)
 
 
+def _stretched(values: Any, quantiles: Any, size: int, xp: Any) -> Any:
+    """The places of one coordinate's values on an axis of the lattice, from 0 to `size` − 1."""
+    lengths = xp.diff(quantiles)
+    # Ties can make the median zero, and then every piece that has a length gets the same.
+    typical = xp.maximum(xp.median(lengths), 1e-30)
+    ends = xp.cumsum(xp.append(0, xp.clip(lengths / typical, 1 / UNEVEN, UNEVEN)))
+    return xp.interp(values, quantiles, (size - 1) * (MARGIN + (1 - 2 * MARGIN) * ends / ends[-1]))
+
+
 def _hats(x: Any, quantiles: Any, size: int, xp: Any) -> tuple[Any, Any]:
     """The d + 1 corners of each point's simplex, and the values of their hats at the point."""
-    dim, levels = x.shape[1], (size - 1) * np.linspace(MARGIN, 1 - MARGIN, PIECES + 1)
-    places = xp.stack([xp.interp(x[:, i], quantiles[i], levels) for i in range(dim)], axis=1)
+    dim = x.shape[1]
+    places = xp.stack([_stretched(x[:, i], quantiles[i], size, xp) for i in range(dim)], axis=1)
     corner = xp.minimum(xp.floor(places), size - 2)
     # The simplex is reached from the cell's first corner along the axes, the furthest first.
     order = xp.argsort(corner - places, axis=1)
