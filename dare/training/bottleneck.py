@@ -37,13 +37,16 @@ class Directions(NamedTuple):
 
 
 class _Round(NamedTuple):
-    """`axes` are orthonormal, the most important first. `best` has the least `score` so far."""
+    """`axes` are orthonormal, the most important first. `best` has the least `score` so far.
+
+    `surprise` is the least among the rounds of the last rank, because one pilot may be unlucky.
+    """
 
     done: Array
     axes: Array
     best: Directions
     score: Array
-    last_surprise: Array
+    surprise: Array
 
 
 def ranks_to_try(dim: int, rank: int) -> list[int]:
@@ -76,12 +79,14 @@ def find_directions(key: PRNGKeyArray, x: Array, pilots: Pilots, rank: int) -> D
     ranks, numbers = jnp.array(tried, jnp.int32), jnp.arange(dim)
     penalties = CLEAR_EVIDENCE * (ranks > rank if rank else ranks < dim)
 
+    def repeats_a_rank(last: _Round) -> Array:
+        return ranks[last.done] == ranks[last.done - 1]
+
     def unfinished(last: _Round) -> Array:
         # Fewer directions cannot make up for a loss that is further behind than all their cost.
-        hopeful = (last.last_surprise < last.score + HOPELESS) | (rank > 0)
+        hopeful = (last.surprise < last.score + HOPELESS) | (rank > 0)
         # Every rank gets all its rounds, because the first may start from poor directions.
-        same_rank = ranks[last.done] == ranks[last.done - 1]
-        return (last.done < len(tried)) & (hopeful | same_rank | (last.done == 0))
+        return (last.done < len(tried)) & (hopeful | repeats_a_rank(last) | (last.done == 0))
 
     def next_round(last: _Round) -> _Round:
         used = ranks[last.done]
@@ -108,6 +113,7 @@ def find_directions(key: PRNGKeyArray, x: Array, pilots: Pilots, rank: int) -> D
             Directions(projection, used),
             last.best,
         )
+        surprise = jnp.where(repeats_a_rank(last), jnp.fmin(surprise, last.surprise), surprise)
         return _Round(last.done + 1, axes, best, jnp.fmin(score, last.score), surprise)
 
     identity, unknown = jnp.eye(dim), jnp.full((), jnp.inf)
