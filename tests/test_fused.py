@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 from typing import NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -20,7 +21,7 @@ from jax import lax
 import dare
 from dare.core.data import Data, Keys
 from dare.core.hints import Hints
-from dare.fitting.batches import Job, Outcome, run_batch, stack
+from dare.fitting.batches import Job, Outcome, call_each, run_batch, stack
 from dare.networks import Layer, fused, output
 from dare.networks.fused import Adam, Moments, batching, selftest
 from dare.networks.fused.layout import BATCH, Layout
@@ -408,9 +409,10 @@ def test_the_default_program_compiles_for_an_h100(h100, as_on_hopper):
     data = net.pad(Data(np.zeros((300, 2)), np.zeros(300)))
     programs, datas = stack([(net.program(n, 2, hints), data) for n in (256, 300)])
     sharding = jax.NamedSharding(jax.sharding.Mesh([h100], "gpu"), jax.P())
-    arguments = jax.tree.map(
-        lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding),
-        (programs, jax.random.split(jax.random.key(0)), datas),
+    keys = jax.random.split(jax.random.key(0))
+    arrays, others = eqx.partition((programs, keys, datas), eqx.is_array)
+    shapes = jax.tree.map(
+        lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding), arrays
     )
-    train = jax.jit(jax.vmap(lambda program, key, data: program(key, data).model))
-    assert "mosaic_gpu" in train.lower(*arguments).compile().as_text()
+    train = jax.jit(lambda arrays: call_each(*eqx.combine(arrays, others)).model)
+    assert "mosaic_gpu" in train.lower(shapes).compile().as_text()

@@ -143,14 +143,14 @@ def most_networks(n: int) -> int:
     return 4 if n <= 2**16 else 8
 
 
-def networks(recipe: Recipe, steps: Array, width: Any, tuning: Tuning) -> Array:
+def networks(recipe: Recipe, steps: Array, width: Any, tuning: Tuning) -> Any:
     """As many networks as an allowance of steps at width 64 pays for. It grows as n^¼.
 
     A rough target needs many steps, but its risk is mostly bias, which averaging cannot lower. A
     smooth one needs few, and much of its risk is then the randomness of one network's kinks.
     """
     if not recipe.chooses_networks:
-        return jnp.int32(recipe.networks)
+        return recipe.networks
     allowance = tuning.allowance * (recipe.n / 2**16) ** 0.25 * recipe.step_factor
     affordable = allowance / (steps * (width / 64) ** 2)
     return jnp.round(affordable).clip(1, recipe.networks).astype(jnp.int32)

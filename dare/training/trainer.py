@@ -86,9 +86,7 @@ class Trainer(eqx.Module):
         """The fit to data that are already on the networks' scale."""
         rows = self._rows(data)
         narrower = [architecture.width for architecture, _ in self.candidates[:-1]]
-        chosen = jnp.array(
-            [defaults.outgrows(width, rows.resolution) for width in narrower], int
-        ).sum()
+        chosen = sum(defaults.outgrows(width, rows.resolution) for width in narrower)
         # A candidate that is not chosen trains no network, which costs nothing even under vmap.
         stacks, runs = [], []
         for index, (architecture, stepper) in enumerate(self.candidates):
