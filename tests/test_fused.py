@@ -28,7 +28,7 @@ from dare.networks.fused.layout import BATCH, Layout
 from dare.networks.fused.rounding import rounded_gradients
 from dare.networks.fused.selftest import ADAM, by_kernel, by_optax, mismatch, trials
 from dare.networks.steps import Batches
-from dare.runtime import devices
+from dare.runtime import devices, workarounds
 from dare.training.steppers import select
 from dare.training.steppers.xla import XlaStepper
 
@@ -403,6 +403,14 @@ def test_a_whole_fit_in_the_kernel_matches_the_portable_one(
         assert np.std(got.predictions[0] - want.model(x)) < 0.03 * np.std(want.model(x))
 
 
+def test_networks_get_options_on_a_gpu_that_this_jax_knows(monkeypatch):
+    monkeypatch.setattr(devices, "current", lambda: SimpleNamespace(platform="gpu"))
+    options = dare.Composite().compiler_options(256, Hints(1, 2))
+    assert options["xla_gpu_deterministic_ops"]
+    # XLA refuses an unknown option on every device.
+    assert jax.jit(jnp.negative, compiler_options=options)(1) == -1
+
+
 def test_the_default_program_compiles_for_an_h100(h100, as_on_hopper):
     as_on_hopper()
     net, hints = dare.MLP(), Hints(1, 2)
@@ -415,4 +423,4 @@ def test_the_default_program_compiles_for_an_h100(h100, as_on_hopper):
         lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding), arrays
     )
     train = jax.jit(lambda arrays: call_each(*eqx.combine(arrays, others)).model)
-    assert "mosaic_gpu" in train.lower(shapes).compile().as_text()
+    assert "mosaic_gpu" in train.lower(shapes).compile(workarounds.ON_A_GPU).as_text()

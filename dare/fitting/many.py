@@ -181,7 +181,11 @@ def _fit_in_chunks(
         return start, jax.block_until_ready(fits)
 
     starts = range(0, m, size)
-    done = dict(executor.run(fit, starts, bytes_each=need, batched=batched))
+    if batched and size == m:
+        # Setting up threads would take a tenth as long as a GPU needs for a thousand short fits.
+        done = dict([fit(0)])
+    else:
+        done = dict(executor.run(fit, starts, bytes_each=need, batched=batched))
     return [done[start] for start in starts], tuple(min(size, m - start) for start in starts)
 
 

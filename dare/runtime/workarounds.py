@@ -1,4 +1,4 @@
-"""What the mathematics does not need, but XLA's CPU back end does.
+"""What the mathematics does not need, but XLA does.
 
 Each function gives the result of its one-line description on every device. The speed-ups were
 found with `experiments/benchmark.py`, which also shows when a new JAX makes one needless.
@@ -25,6 +25,17 @@ WIDEST_WITHOUT_YNNPACK = 32
 """Up to this width, XLA's own small products beat the call into YNNPACK."""
 VECTOR = 8
 """The float32 numbers in one AVX2 register."""
+ON_A_GPU = {
+    # Sums over groups of samples are otherwise added in whatever order the threads arrive. Training
+    # magnifies that rounding, so that one seed would give risks several per cent apart.
+    "xla_gpu_deterministic_ops": True,
+    "xla_gpu_enable_scatter_determinism_expander": True,
+    # Trying out code for every small product takes most of the compilation, and saves little.
+    "xla_gpu_autotune_level": 0,
+    "xla_gpu_enable_triton_gemm": False,
+}
+"""XLA's options for dare's own networks. A user's module may hold an operation, such as the
+gradient of max pooling, that XLA refuses to compile with them."""
 
 
 def _on_cpu() -> bool:
@@ -53,7 +64,9 @@ def transposed_times(a: Array, b: Array) -> Array:
 
 
 def compiler_options(widths: Sequence[int]) -> dict[str, Any]:
-    """How XLA should compile the products of a network, for a fit that has one core."""
+    """How XLA should compile the fit of a network, which on the CPU has one core."""
+    if devices.current().platform == "gpu":
+        return ON_A_GPU
     if devices.batching() or max(widths) > WIDEST_ON_ONE_CORE:
         return {}
     one_core = {"xla_cpu_multi_thread_eigen": False}

@@ -20,6 +20,7 @@ from dare.networks.fused.adam import Adam, Moments
 from dare.networks.fused.layout import BATCH, Layout, unsupported
 from dare.networks.passes import Layer, Network
 from dare.networks.steps import Batches
+from dare.runtime.workarounds import ON_A_GPU
 
 OLDEST_JAX = (0, 11, 2)
 STEPS = 8
@@ -147,7 +148,7 @@ def disagreement(device: Any, layout: Layout, count: int, *, interpret: bool = F
     copies = jax.tree.map(lambda array: array[original], distinct)
 
     def run(function: Any, trial: Trial) -> Network:
-        batched = jax.jit(jax.vmap(functools.partial(function, ADAM)))
+        batched = jax.jit(jax.vmap(functools.partial(function, ADAM)), compiler_options=ON_A_GPU)
         return jax.device_get(batched(jax.device_put(trial, device)))
 
     got = run(functools.partial(by_kernel, interpret=interpret), copies)

@@ -14,6 +14,7 @@ from typing import Any
 import cloudpickle
 
 _registry = threading.RLock()
+_last_seen = types.SimpleNamespace(loaded={}, own={})
 
 
 @functools.cache
@@ -50,13 +51,18 @@ def _is_own(name: str, module: Any) -> bool:
 
 def _own_modules() -> dict[str, types.ModuleType]:
     # Another thread may be importing. A copy is made in one step, but a list of the items is not.
-    return {
-        name: module
-        for name, module in sys.modules.copy().items()
-        if isinstance(module, types.ModuleType)
-        and name == vars(module).get("__name__") != "__main__"
-        and _is_own(name, module)
-    }
+    loaded = sys.modules.copy()
+    # Going through thousands of modules takes as long as a small fit, so it waits for a change.
+    if loaded != _last_seen.loaded:
+        _last_seen.loaded = loaded
+        _last_seen.own = {
+            name: module
+            for name, module in loaded.items()
+            if isinstance(module, types.ModuleType)
+            and name == vars(module).get("__name__") != "__main__"
+            and _is_own(name, module)
+        }
+    return _last_seen.own
 
 
 @contextlib.contextmanager
