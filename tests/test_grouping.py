@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 import dare
+from dare.core.hints import Hints
+from dare.estimators.compiled import call
 from dare.training.grouping import group
 from dare.training.resolution import Resolution, measure_resolution
 
@@ -98,6 +100,20 @@ def test_the_average_is_one_wide_network():
     assert len(network[0].bias) == fit.row["networks"] * fit.row["width"]
     values = dare.networks.output(network, (x - fit.model.centre[None]).T)[0]
     np.testing.assert_allclose(values, fit.model(jnp.asarray(x)), atol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("noise", "width"), [(1.0, 64), (0.001, 128)])
+def test_compiling_one_width_at_a_time_changes_no_fit(noise, width):
+    x, y = dare.Holder(1, 2, noise=noise).draw(dare.Keys(4, 0), 2**16).samples
+    net, key = dare.MLP(depth=1, steps=100), jax.random.key(0)
+    fit = net.estimate(key, dare.Data(x, y), Hints(1, 2))
+    whole = net.compile(call, len(y), Hints(1, 2))(
+        net.program(len(y), 2, Hints(1, 2)), key, dare.Data(x, y)
+    )
+    assert fit.diagnostics["width"] == whole.diagnostics["width"] == width
+    assert len(fit.model.stacks) == 1
+    np.testing.assert_allclose(fit.model(x[:99]), whole.model(x[:99]), atol=1e-4)
 
 
 @pytest.mark.slow

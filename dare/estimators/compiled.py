@@ -80,8 +80,13 @@ class JaxEstimator(Estimator):
             # Only the outermost `jit` may have options, and it has one n, so padding saves nothing.
             fit = self._compiler(call)(program, key, data)
         else:
-            fit = self.compile(call, n, hints)(program, key, self.pad(data))
+            compiled, padded = self.compile(call, n, hints), self.pad(data)
+            fit = self._run(program, lambda program: compiled(program, key, padded))
         return fit.shifted(origin, offset)
+
+    def _run(self, program: Program, fit_with: Callable[[Program], Fit]) -> Fit:
+        """One fit outside any JAX transformation, where Python may look at a result and react."""
+        return fit_with(program)
 
     def pad(self, data: Data) -> Data:
         """Appends rows of zeros, up to the capacity."""

@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import jax
@@ -10,9 +10,10 @@ import numpy as np
 
 from dare.core import checks
 from dare.core.checks import InputError
+from dare.core.fit import Fit
 from dare.core.hints import Hints
 from dare.core.scaling import OfN
-from dare.estimators.compiled import Shape
+from dare.estimators.compiled import Program, Shape
 from dare.estimators.neural import TrainedNetwork
 from dare.networks import RELU, Activation
 from dare.networks.activations import as_activation, by_name_if_known
@@ -21,6 +22,7 @@ from dare.training import defaults
 from dare.training.architectures import Architecture, Dense
 from dare.training.recipe import Recipe
 from dare.training.resolution import MOST_AXES
+from dare.training.trainer import Trainer
 
 MOST_NETWORKS = 64
 
@@ -145,6 +147,16 @@ class MLP(TrainedNetwork):
         activation = as_activation(self.activation)
         rescales = self._is_relu and self._is_default_training
         return [Dense(widths, activation, self.plain, rescales) for widths in self._layers(n, dim)]
+
+    def _run(self, program: Program, fit_with: Callable[[Program], Fit]) -> Fit:
+        if not isinstance(program, Trainer):
+            return fit_with(program)
+        # Compiling a width takes longer than most fits, so it waits until some data choose it.
+        for index in range(len(program.candidates)):
+            fit = fit_with(dataclasses.replace(program, only=index))
+            if fit.diagnostics["networks"] > 0:
+                break
+        return fit
 
     def columns(self, n: int, dim: int, hints: Hints) -> dict[str, Any]:
         return super().columns(n, dim, hints) | {"depth": len(self._layers(n, dim)[0])}

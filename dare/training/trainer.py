@@ -62,12 +62,15 @@ class Trainer(eqx.Module):
     Attributes:
         candidates: The networks that the data choose from, narrowest first.
         pilot_stepper: What takes the steps of any pilots.
+        only: The place of the one candidate to compile. If the data choose another, no network
+            is trained.
     """
 
     recipe: Recipe
     candidates: tuple[Candidate, ...]
     pilot_stepper: Stepper | None = None
     tuning: Tuning = Tuning()
+    only: int | None = eqx.field(static=True, default=None)
 
     def __call__(self, key: PRNGKeyArray, data: Data) -> Fit:
         with full_precision():
@@ -90,11 +93,14 @@ class Trainer(eqx.Module):
         # A candidate that is not chosen trains no network, which costs nothing even under vmap.
         stacks, runs = [], []
         for index, (architecture, stepper) in enumerate(self.candidates):
+            if self.only not in (None, index):
+                continue
             architecture = architecture.drawn(jax.random.fold_in(key, 0), data.x.shape[1])
             stack, run = self._train(key, architecture, stepper, rows, chosen == index)
             stacks.append(stack)
             runs.append(run)
-        run = jax.tree.map(lambda *each: jnp.stack(each)[chosen], *runs)
+        place = chosen if self.only is None else 0
+        run = jax.tree.map(lambda *each: jnp.stack(each)[place], *runs)
         return self._report(architecture, stacks, run, rows, data)
 
     def _rows(self, data: Scaled) -> _Rows:
