@@ -7,6 +7,8 @@ For the other workarounds no upstream report is known.
 """
 
 import contextlib
+import ctypes
+import platform
 import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -25,6 +27,8 @@ WIDEST_WITHOUT_YNNPACK = 32
 """Up to this width, XLA's own small products beat the call into YNNPACK."""
 VECTOR = 8
 """The float32 numbers in one AVX2 register."""
+LONG_COMPILATION = 1.0
+"""A compilation of fewer seconds frees too little memory to matter."""
 ON_A_GPU = {
     # Sums over groups of samples are otherwise added in whatever order the threads arrive. Training
     # magnifies that rounding, so that one seed would give risks several per cent apart.
@@ -76,6 +80,16 @@ def compiler_options(widths: Sequence[int]) -> dict[str, Any]:
     if max(widths) <= WIDEST_WITHOUT_YNNPACK:
         return one_core | {"xla_cpu_experimental_ynn_fusion_type": ""}
     return one_core
+
+
+def _release_free_memory(event: str, seconds: float, **_: Any) -> None:
+    """Compiling a network frees 0.4 GB, which Linux's C library would keep from the fit's arrays."""
+    if event.endswith("backend_compile_duration") and seconds > LONG_COMPILATION:
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+if platform.libc_ver()[0] == "glibc":
+    jax.monitoring.register_event_duration_secs_listener(_release_free_memory)
 
 
 _all_but_one_core = threading.Semaphore(max(devices.cores() - 1, 1))
