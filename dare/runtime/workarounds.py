@@ -82,9 +82,9 @@ def compiler_options(widths: Sequence[int]) -> dict[str, Any]:
     return one_core
 
 
-def _release_free_memory(event: str, seconds: float, **_: Any) -> None:
+def _release_free_memory(event: str, duration_secs: float, **_: str | int) -> None:
     """Compiling a network frees 0.4 GB, which Linux's C library would keep from the fit's arrays."""
-    if event.endswith("backend_compile_duration") and seconds > LONG_COMPILATION:
+    if event.endswith("backend_compile_duration") and duration_secs > LONG_COMPILATION:
         ctypes.CDLL(None).malloc_trim(0)
 
 
