@@ -141,8 +141,7 @@ def equal_risk(cases, replicates):
                 dare.sweep, problem, estimator, sizes, replicates, SEED, progress=False
             )
             cold, result = clock(sweep)
-            # In a long run compilation hardly counts, so the cold time stands for the warm one.
-            warm = cold if cold > 30 else clock(sweep)[0]
+            warm = clock(sweep)[0]
             worst = np.max(result.rate().mean_risk / np.array(theirs))
             yield {**row, "program": f"dare: {name}", "cold": cold, "warm": warm, "loss": worst}
 

@@ -49,22 +49,13 @@ device_description_str: "NVIDIA H100 80GB HBM3"
 """
 
 
-def skip_for(reason):
-    if reason:
-        (pytest.fail if os.environ.get("DARE_REQUIRE_KERNEL") else pytest.skip)(reason)
-
-
 @pytest.fixture
-def interpreter():
-    skip_for(selftest.outdated())
-
-
-@pytest.fixture
-def h100(interpreter):
+def h100():
     from jax.experimental import topologies
 
     if not any(importlib.util.find_spec(f"jax_cuda{major}_plugin") for major in (12, 13)):
-        skip_for("compiling for an H100 needs JAX's CUDA plugin")
+        stop = pytest.fail if os.environ.get("DARE_REQUIRE_KERNEL") else pytest.skip
+        stop("compiling for an H100 needs JAX's CUDA plugin")
     return topologies.get_topology_desc(
         "h100", "cuda", target_config=H100, topology="1x1x1"
     ).devices[0]
@@ -117,7 +108,7 @@ def by_emulation(adam, trial):
     ],
     ids=str,
 )
-def test_kernel_matches_optax_and_rounds_as_emulated(interpreter, layout, adam, capfd):
+def test_kernel_matches_optax_and_rounds_as_emulated(layout, adam, capfd):
     trial = trials(layout, layout.members)
     got = interpret(trial, adam)
     assert mismatch(trial.network, got, batched(by_optax, adam)(trial)) is None
@@ -129,7 +120,7 @@ def test_kernel_matches_optax_and_rounds_as_emulated(interpreter, layout, adam, 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("field", ["pause", "stop", "period", "rates", "x", "weight", "overflow"])
-def test_a_narrow_network_cannot_tell_what_its_neighbour_does(interpreter, field):
+def test_a_narrow_network_cannot_tell_what_its_neighbour_does(field):
     trial = trials(NARROW, 3)._replace(stop=np.full(3, 4, np.int32))
     changed = jax.tree.map(np.copy, trial)
     array, index, value = {
@@ -157,7 +148,7 @@ def undisturbed():
     return interpret(trials(NARROW, 3)._replace(stop=np.full(3, 4, np.int32)))
 
 
-def test_no_steps_change_nothing_and_impossible_steps_give_nan(interpreter):
+def test_no_steps_change_nothing_and_impossible_steps_give_nan():
     trial = trials(NARROW, 3)
     trial.pause[:] = 0
     trial.stop[:] = 0, len(trial.rates[0]) + 1, 1
@@ -167,7 +158,7 @@ def test_no_steps_change_nothing_and_impossible_steps_give_nan(interpreter):
     assert all(np.isnan(array[1:]).all() for array in jax.tree.leaves(got))
 
 
-def test_nested_vmap_with_shared_arguments_is_one_launch(interpreter):
+def test_nested_vmap_with_shared_arguments_is_one_launch():
     trial = trials(Layout(2, (40, 40)), 2)
     network, rates = pick(trial.network, 0), trial.rates[0] * np.float32([[1], [2]])
 
@@ -189,7 +180,7 @@ def test_nested_vmap_with_shared_arguments_is_one_launch(interpreter):
         assert mismatch(before, *pick((got, wanted), (*index, None))) is None
 
 
-def test_first_layer_and_targets_keep_more_than_half_precision(interpreter):
+def test_first_layer_and_targets_keep_more_than_half_precision():
     """Rounding any one of x, w, b and y to fp16 would move the error of 3e-4 by over 1e-4."""
     w, b = np.float32(1.0003), np.float32(-15.503)
     x = np.full(BATCH, 15.52, np.float32)
@@ -227,11 +218,11 @@ def test_half_precision_barely_moves_the_risk():
 # The check before first use.
 
 
-def test_comparison_passes_the_kernel(interpreter):
+def test_comparison_passes_the_kernel():
     assert selftest.disagreement(CPU, NARROW, 3, interpret=True) is None
 
 
-def test_comparison_fails_a_kernel_that_ignores_the_relu(interpreter, monkeypatch):
+def test_comparison_fails_a_kernel_that_ignores_the_relu(monkeypatch):
     monkeypatch.setattr("dare.networks.fused.tiles.gate", lambda h, delta: delta)
     monkeypatch.setattr(batching, "_trainer", batching._trainer.__wrapped__)
     assert "differs" in selftest.disagreement(CPU, NARROW, 2, interpret=True)
@@ -278,9 +269,6 @@ def test_unavailable_gives_reasons_and_compares_once(monkeypatch):
 
     monkeypatch.setattr(selftest, "disagreement", compare)
     monkeypatch.setattr(selftest, "_verdict", functools.cache(selftest._verdict.__wrapped__))
-    monkeypatch.setattr(selftest, "OLDEST_JAX", (99,))
-    assert "needs JAX 99" in fused.unavailable(Gpu("H100"), 1, (64, 64), BATCH)
-    monkeypatch.setattr(selftest, "OLDEST_JAX", (0,))
     assert "not A100" in fused.unavailable(Gpu("A100", "8.0"), 1, (64, 64), BATCH)
     assert "not 17" in fused.unavailable(Gpu("H100"), 17, (64, 64), BATCH)
     with ThreadPoolExecutor(4) as pool:
@@ -379,9 +367,7 @@ def test_a_run_says_why_it_did_not_use_the_kernel(as_on_hopper):
 
 
 @pytest.mark.parametrize("settings", [{}, {"optimizer": optax.adam(1e-3), "validation": 0}])
-def test_a_whole_fit_in_the_kernel_matches_the_portable_one(
-    interpreter, as_on_hopper, monkeypatch, settings
-):
+def test_a_whole_fit_in_the_kernel_matches_the_portable_one(as_on_hopper, monkeypatch, settings):
     net, hints = dare.MLP(width=32, depth=2, steps=8, **settings), Hints(1, 2)
     datas = [dare.Holder().draw(Keys(0, r), n).samples for r, n in enumerate((200, 300))]
     keys, x = list(jax.random.split(jax.random.key(0))), datas[0].x

@@ -62,7 +62,7 @@ def discrepancy(
     else:
         source, target, c, radius = (np.asarray(value, np.float64) for value in arguments)  # type: ignore[assignment]
         check_constants(float(c), float(radius))
-        if not (np.isfinite(source).all() and np.isfinite(target).all()):
+        if not (np.isfinite(np.asarray(source)).all() and np.isfinite(np.asarray(target)).all()):
             raise InputError("the features hold NaN or infinity")
     with full_precision():
         source_second = source.T @ source / len(source)

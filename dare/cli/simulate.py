@@ -36,7 +36,7 @@ GRACE = 20.0
 
 def keep_compiled_code() -> None:
     """Keeps compiled code between runs, in JAX's own cache folder if the user has set one."""
-    if not jax.config.jax_compilation_cache_dir:  # type: ignore[attr-defined]
+    if not jax.config.jax_compilation_cache_dir:
         home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         try:
             (home / "dare").mkdir(parents=True, exist_ok=True)

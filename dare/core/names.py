@@ -5,15 +5,13 @@ import inspect
 import math
 import re
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 from dare.core import checks
 from dare.core.checks import InputError
 
-T = TypeVar("T")
 
-
-def look_up(what: str, text: str, entries: Mapping[str, T]) -> tuple[T, tuple[float, ...]]:
+def look_up[T](what: str, text: str, entries: Mapping[str, T]) -> tuple[T, tuple[float, ...]]:
     """The entry that `text` names, and the numbers in the brackets after the name.
 
     >>> look_up("loss", "Pinball(0.9)", {"pinball": "the entry"})

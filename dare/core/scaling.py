@@ -5,7 +5,7 @@ import functools
 import math
 import re
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from dare.core import checks, formulas
 from dare.core.checks import InputError
 from dare.core.names import required_arguments
 
-OfN: TypeAlias = Any
+type OfN = Any
 """In place of a value: a function of n, or a formula in n such as `"4 * n ** (1/3)"`."""
 
 

@@ -1,11 +1,9 @@
 """The training settings that all networks share, and `Neural`, which trains a user's own module."""
 
-import contextlib
 import dataclasses
 import math
-import re
 from abc import abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, Self
 
 import equinox as eqx
@@ -21,8 +19,7 @@ from dare.core.hints import Hints
 from dare.core.scaling import OfN
 from dare.estimators.compiled import JaxEstimator
 from dare.networks.losses import SQUARED, Loss, as_loss
-from dare.runtime import devices, workarounds
-from dare.runtime.usercode.compilation import guarded
+from dare.runtime import devices
 from dare.runtime.usercode.isolation import isolated
 from dare.training import pilots
 from dare.training.architectures import START_ROWS, Architecture, UsersModule
@@ -34,8 +31,6 @@ from dare.training.trainer import Candidate, Trainer
 
 CAPACITIES = 2**14, 2**16, 2**18, 2**20, checks.MAX_SIZE
 """Samples are padded to the first of these that holds them."""
-FACTORISATIONS = re.compile(r"\b(lu|qr|svd|eigh?|cholesky|triangular_solve)[\[ ]")
-"""JAX's names for the linear algebra that `workarounds.leaving_a_core` is about."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -108,8 +103,7 @@ class TrainedNetwork(JaxEstimator):
         try:
             with isolated(0):
                 # A new function each time, because JAX would remember an old one's trace.
-                trace = jax.make_jaxpr(lambda *each: function(*each), return_shape=True)
-                program, shape = trace(*arguments)
+                return jax.eval_shape(lambda *each: function(*each), *arguments)
         except InputError:
             raise
         except Exception as error:
@@ -118,9 +112,6 @@ class TrainedNetwork(JaxEstimator):
                 f"{setting} must be {form}, written with jax.numpy, but it raised "
                 f"{type(error).__name__}: {cause}"
             ) from error
-        if FACTORISATIONS.search(str(program)):
-            self._compilations.factorises = True
-        return shape
 
     @abstractmethod
     def architectures(self, n: int, dim: int) -> list[Architecture]:
@@ -186,16 +177,6 @@ class TrainedNetwork(JaxEstimator):
     @property
     def ignores_offset(self) -> bool:
         return not self.plain and as_loss(self.loss).of_residual
-
-    def compile(self, function: Callable[..., Any], n: int, hints: Hints) -> Callable[..., Any]:
-        compiled = super().compile(function, n, hints)
-        return guarded(compiled) if self._compilations.factorises else compiled
-
-    @contextlib.contextmanager
-    def isolated(self, key: PRNGKeyArray) -> Iterator[list[str]]:
-        factorises = self._compilations.factorises
-        with workarounds.leaving_a_core() if factorises else contextlib.nullcontext():
-            yield []
 
     @abstractmethod
     def _size(self, n: int, dim: int, hints: Hints) -> tuple[int, int]:

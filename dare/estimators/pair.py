@@ -14,7 +14,6 @@ from dare.core.data import Data, digest_of
 from dare.core.fit import Fit
 from dare.core.hints import Hints
 from dare.estimators.compiled import JaxEstimator, Program
-from dare.runtime.usercode.compilation import guarded
 from dare.runtime.usercode.isolation import isolated
 
 
@@ -23,7 +22,7 @@ class _PairModel(eqx.Module):
     params: Any
 
     def __call__(self, x: Array) -> Array:
-        return guarded(self.predict)(self.params, x)
+        return self.predict(self.params, x)
 
 
 class _PairProgram(eqx.Module):
@@ -58,9 +57,6 @@ class JaxPair(JaxEstimator):
 
     def program(self, n: int, dim: int, hints: Hints) -> Program:
         return _PairProgram(self.train, self._compilations(self.predict))
-
-    def compile(self, function: Callable[..., Any], n: int, hints: Hints) -> Callable[..., Any]:
-        return guarded(super().compile(function, n, hints))
 
     def _version(self, n: int, dim: int) -> Hashable:
         """The program at one size also shows what the functions read by ways that no hash sees."""

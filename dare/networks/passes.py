@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from dare.networks.activations import RELU, Activation, activate, derivative
-from dare.runtime.workarounds import times_transposed, transposed_times
+from dare.runtime.workarounds import times_transposed
 
 
 class Layer(NamedTuple):
@@ -64,7 +64,7 @@ def backward(
         layers.append(Layer(times_transposed(delta, z), delta @ ones))
         if level > 0:
             v = trace.sums[level - 1]
-            delta = derivative(activation, v, z) * transposed_times(network[level].weight, delta)
+            delta = derivative(activation, v, z) * (network[level].weight.T @ delta)
     return tuple(reversed(layers))
 
 

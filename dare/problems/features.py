@@ -118,7 +118,7 @@ def _one_feature(key: PRNGKeyArray, reads: Array, points: Array) -> Network:
     knots = jnp.quantile(u, TAIL + (1 - 2 * TAIL) * levels)
     slopes = np.diff(levels) / jnp.diff(knots)
     changes = jnp.diff(slopes, prepend=0, append=-slopes[-1])
-    signs = np.append(-1, np.ones(len(knots)))
+    signs = jnp.append(-1, jnp.ones(len(knots)))
     second = Layer(signs[:, None] * readout[None], -signs * jnp.append(knots[0], knots))
     return first, second, Layer(jnp.append(slopes[0], changes)[None], jnp.zeros(1))
 

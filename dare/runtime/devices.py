@@ -65,7 +65,7 @@ def cores() -> int:
 def numerics() -> dict[str, Any]:
     """The settings of JAX that change results, as this thread has them."""
     values = {setting.name: setting.value for setting in NUMERICS}
-    return values | {"jax_random_seed_offset": jax.config.jax_random_seed_offset}  # type: ignore[attr-defined]
+    return values | {"jax_random_seed_offset": jax.config.jax_random_seed_offset}
 
 
 @contextlib.contextmanager

@@ -6,17 +6,15 @@ import queue
 import threading
 from collections.abc import Callable, Generator, Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import scipy.linalg  # noqa: F401  (Loads SciPy's own BLAS, so that the thread limit finds it.)
 from threadpoolctl import threadpool_limits
 
-from dare.runtime import devices, workarounds
+from dare.runtime import devices
+from dare.runtime.usercode.isolation import in_users_code
 from dare.runtime.usercode.workers import Workers, helpers_for
-
-T = TypeVar("T")
-U = TypeVar("U")
 
 
 class UsersPython(NamedTuple):
@@ -33,7 +31,7 @@ class UsersPython(NamedTuple):
     same: Callable[[Any, Any], bool]
 
 
-def run(
+def run[T, U](
     work: Callable[[T], U],
     items: Sequence[T],
     *,
@@ -78,11 +76,11 @@ def run(
                 yield result
 
 
-def _as_completed(
+def _as_completed[T, U](
     work: Callable[[T], U], items: Iterable[T], threads: int, stop: threading.Event
-) -> Generator[U, None, None]:
+) -> Generator[U]:
     """Nothing waits in a queue, so memory stays flat and an interrupt waits only for running work."""
-    if workarounds.in_users_code():
+    if in_users_code():
         # A user's estimator is calling dare. Other threads would wait for it for ever.
         yield from map(work, items)
         return

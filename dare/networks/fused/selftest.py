@@ -22,7 +22,6 @@ from dare.networks.passes import Layer, Network
 from dare.networks.steps import Batches
 from dare.runtime.workarounds import ON_A_GPU
 
-OLDEST_JAX = (0, 11, 2)
 STEPS = 8
 """The longest trial. It is short, because rounding errors compound as training goes on."""
 ADAM = Adam(b1=0.8, b2=0.95, weight_decay=0.5)
@@ -158,13 +157,6 @@ def disagreement(device: Any, layout: Layout, count: int, *, interpret: bool = F
     return mismatch(distinct.network, got, run(by_optax, distinct))
 
 
-def outdated() -> str | None:
-    """Why this JAX cannot run the kernel, or None if it can."""
-    if jax.__version_info__ >= OLDEST_JAX:
-        return None
-    return f"the kernel needs JAX {'.'.join(map(str, OLDEST_JAX))} or later, not {jax.__version__}"
-
-
 def unavailable(device: Any, dim: int, widths: tuple[int, ...], batch_size: int) -> str | None:
     """Why the kernel must not train this shape on `device`, or None if it may.
 
@@ -176,7 +168,7 @@ def unavailable(device: Any, dim: int, widths: tuple[int, ...], batch_size: int)
     """
     if device.platform != "gpu" or getattr(device, "compute_capability", None) != "9.0":
         return f"the kernel needs a Hopper GPU, not {device.device_kind}"
-    reason = outdated() or unsupported(dim, widths, batch_size)
+    reason = unsupported(dim, widths, batch_size)
     if reason:
         return reason
     layout = Layout(dim, tuple(widths)).padded

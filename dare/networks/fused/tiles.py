@@ -1,7 +1,4 @@
-"""Pallas Mosaic GPU operations on arrays that are spread over the registers of one warpgroup.
-
-The `type: ignore` comments cover calls that JAX 0.10 lacks or that later versions mistype.
-"""
+"""Pallas Mosaic GPU operations on arrays that are spread over the registers of one warpgroup."""
 
 import functools
 from typing import Any
@@ -23,7 +20,7 @@ Ref = Any  # Pallas has no public type that covers a reference and its views.
 
 def interpreter() -> Any:
     """The settings that run a kernel on the CPU, watching for races with asynchronous copies."""
-    return plgpu.InterpretGPUParams(detect_races=True)  # type: ignore[attr-defined]
+    return plgpu.InterpretGPUParams(detect_races=True)
 
 
 def shared(shape: tuple[int, ...], dtype: Any, swizzle: int) -> Any:
@@ -35,7 +32,7 @@ def shared(shape: tuple[int, ...], dtype: Any, swizzle: int) -> Any:
 
 def fetch(ref: Ref, layout: Any = WGMMA) -> Array:
     """Reads memory that is not tiled."""
-    return plgpu.load(ref, layout=layout, optimized=False)  # type: ignore[call-arg]
+    return plgpu.load(ref, layout=layout, optimized=False)
 
 
 def full(shape: tuple[int, ...], value: float, dtype: Any = F32) -> Array:
@@ -72,7 +69,7 @@ def quickly(name: str, value: Array, *, interpret: bool) -> Array:
 
     def element(x: Any, _: Any) -> Any:
         ptx = f"{name}.approx.ftz.f32 $0, $1;"
-        return mgpu.utils.inline_ptx(ptx, x, result_types=x.type)  # type: ignore[attr-defined]
+        return mgpu.utils.inline_ptx(ptx, x, result_types=x.type)
 
     result = plgpu.ShapeDtypeStruct(value.shape, value.dtype, layout=WGMMA)
     inline = plgpu.inline_mgpu(arg_types=(WGMMA,), return_type=result)

@@ -13,7 +13,6 @@ from typing import Any
 import equinox as eqx
 import jax
 
-from dare.runtime import workarounds
 from dare.runtime.usercode.isolation import isolated
 from dare.runtime.usercode.parcels import is_own
 from dare.runtime.usercode.survey import Survey, digests
@@ -37,14 +36,10 @@ def forget_stale_traces(found: Survey, *, compiled: bool = False) -> None:
 
 
 class Compilations:
-    """One estimator's compiled functions. They last while its `version` stays the same.
-
-    `factorises` is set once they are found to hold linear algebra, which needs to be `guarded`.
-    """
+    """One estimator's compiled functions. They last while its `version` stays the same."""
 
     def __init__(self, version: Hashable = None) -> None:
         self.version = version
-        self.factorises = False
         self._kept: dict[Hashable, Any] = {}
 
     def __call__(self, function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
@@ -100,15 +95,5 @@ def _compile_afresh(function: Callable[..., Any], options: dict[str, Any]) -> Ca
 
     def call(*arguments: Any) -> Any:
         return outputs.join(*compiled(*inputs.split(arguments)))
-
-    return call
-
-
-def guarded(function: Callable[..., Any]) -> Callable[..., Any]:
-    """A compiled function that may hold batched linear algebra, made safe on any thread."""
-
-    def call(*arguments: Any) -> Any:
-        with workarounds.leaving_a_core():
-            return jax.block_until_ready(function(*arguments))
 
     return call

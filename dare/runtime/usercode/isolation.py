@@ -17,9 +17,8 @@ import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from dare.runtime import workarounds
-
 _one_at_a_time = threading.RLock()
+_this_thread = threading.local()
 
 
 def seed_of(key: PRNGKeyArray) -> int:
@@ -33,7 +32,9 @@ def isolated(seed: int, generators: Iterable[Any] = ()) -> Iterator[None]:
 
     The user's own `generators` are put back too, so no fit depends on those before it.
     """
-    with workarounds.leaving_a_core(), _one_at_a_time, contextlib.ExitStack() as undo:
+    with _one_at_a_time, contextlib.ExitStack() as undo:
+        undo.callback(setattr, _this_thread, "in_users_code", in_users_code())
+        _this_thread.in_users_code = True
         for generator in generators:
             undo.callback(_restore, generator, copy.deepcopy(generator))
         undo.callback(np.random.set_state, np.random.get_state(legacy=False))
@@ -44,6 +45,11 @@ def isolated(seed: int, generators: Iterable[Any] = ()) -> Iterator[None]:
             undo.callback(torch.set_rng_state, torch.get_rng_state())
             torch.manual_seed(seed)
         yield
+
+
+def in_users_code() -> bool:
+    """Whether this thread is inside `isolated`."""
+    return getattr(_this_thread, "in_users_code", False)
 
 
 def _restore(generator: Any, saved: Any) -> None:

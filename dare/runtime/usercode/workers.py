@@ -8,7 +8,7 @@ import threading
 import time
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from threadpoolctl import threadpool_limits
 
@@ -16,8 +16,6 @@ from dare.runtime import devices
 from dare.runtime.usercode.parcels import pack, unpack
 from dare.runtime.usercode.survey import Survey, survey
 
-T = TypeVar("T")
-U = TypeVar("U")
 PATIENCE = 1.0
 """Seconds before helpers are started. They take a few to load, which a short job would waste."""
 HELPER_BYTES = 2**29
@@ -26,7 +24,7 @@ HELPER_BYTES = 2**29
 _work: Any = None
 
 
-class Workers(Generic[T, U], contextlib.AbstractContextManager["Workers[T, U]"]):
+class Workers[T, U](contextlib.AbstractContextManager["Workers[T, U]"]):
     """Computes `work(item)` for several threads: here, one item at a time, or in a helper.
 
     A helper takes items of a `kind` only after it has repeated the first of them with the `same`
