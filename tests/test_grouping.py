@@ -26,6 +26,14 @@ def resolution_of(problem, n):
     return measure(*padded(x, y), n, 2)[0]
 
 
+def test_cells_of_one_sample_do_not_spoil_the_resolution_of_a_rough_target():
+    for replicate in range(12):
+        x, y = dare.Holder(0.5, 2).draw(dare.Keys(777, replicate), CAPACITY).samples
+        resolution, score = measure(*padded((x - 0.5) / x.std(), y / y.std()), CAPACITY, 2)
+        assert np.isfinite([score, resolution.smoothness]).all()
+        assert resolution.parameters < CAPACITY / 8
+
+
 def test_a_plane_needs_one_cell_and_scores_as_least_squares_does():
     rng = np.random.default_rng(0)
     x = rng.normal(size=(3000, 2))

@@ -110,7 +110,8 @@ def _moments(rows: Array, cell: Array, cells: int) -> tuple[Array, Array, Array]
 
 def _residual_squares(scatter: Float[Array, "cells k k"]) -> Array:
     """The sum of squares of the last column that the others leave, by Gaussian elimination."""
-    spread = jnp.trace(scatter[:, :-1, :-1], axis1=1, axis2=2)
+    # Rounding can leave a cell of one sample a negative spread, which a pivot of zero would exceed.
+    spread = jnp.abs(jnp.trace(scatter[:, :-1, :-1], axis1=1, axis2=2))
     for _ in range(scatter.shape[1] - 1):
         pivot, column = scatter[:, 0, 0], scatter[:, 1:, 0]
         slopes = column / jnp.where(pivot > COLLINEAR * spread, pivot, jnp.inf)[:, None]
