@@ -133,9 +133,9 @@ def equal_risk(cases, replicates):
         yield {**row, "program": "plain vmap", "cold": cold, "warm": warm, "loss": 1.0}
         for name, estimator in {
             "sieve": dare.Sieve(),
-            "sieve, width 512": dare.Sieve(width=512),
             "mlp": dare.MLP(),
             "mlp, two networks": dare.MLP(networks=2),
+            "mlp, one network": dare.MLP(networks=1),
         }.items():
             sweep = functools.partial(
                 dare.sweep, problem, estimator, sizes, replicates, SEED, progress=False

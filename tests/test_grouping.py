@@ -29,7 +29,8 @@ def resolution_of(problem, n):
 def test_cells_of_one_sample_do_not_spoil_the_resolution_of_a_rough_target():
     for replicate in range(12):
         x, y = dare.Holder(0.5, 2).draw(dare.Keys(777, replicate), CAPACITY).samples
-        resolution, score = measure(*padded((x - 0.5) / x.std(), y / y.std()), CAPACITY, 2)
+        x, y = ((a - a.mean(axis=0)) / a.std(axis=0) for a in (x, y))
+        resolution, score = measure(*padded(x, y), CAPACITY, 2)
         assert np.isfinite([score, resolution.smoothness]).all()
         assert resolution.parameters < CAPACITY / 8
 
