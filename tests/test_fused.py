@@ -98,6 +98,7 @@ def by_emulation(adam, trial):
 # Results.
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("layout", "adam"),
     [
@@ -118,6 +119,7 @@ def test_kernel_matches_optax_and_rounds_as_emulated(layout, adam, capfd):
         assert abs(a - b).sum() < 0.01 * abs(b - start).sum()
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("field", ["pause", "stop", "period", "rates", "x", "weight", "overflow"])
 def test_a_narrow_network_cannot_tell_what_its_neighbour_does(field):
@@ -148,6 +150,7 @@ def undisturbed():
     return interpret(trials(NARROW, 3)._replace(stop=np.full(3, 4, np.int32)))
 
 
+@pytest.mark.slow
 def test_no_steps_change_nothing_and_impossible_steps_give_nan():
     trial = trials(NARROW, 3)
     trial.pause[:] = 0
@@ -158,6 +161,7 @@ def test_no_steps_change_nothing_and_impossible_steps_give_nan():
     assert all(np.isnan(array[1:]).all() for array in jax.tree.leaves(got))
 
 
+@pytest.mark.slow
 def test_nested_vmap_with_shared_arguments_is_one_launch():
     trial = trials(Layout(2, (40, 40)), 2)
     network, rates = pick(trial.network, 0), trial.rates[0] * np.float32([[1], [2]])
@@ -180,6 +184,7 @@ def test_nested_vmap_with_shared_arguments_is_one_launch():
         assert mismatch(before, *pick((got, wanted), (*index, None))) is None
 
 
+@pytest.mark.slow
 def test_first_layer_and_targets_keep_more_than_half_precision():
     """Rounding any one of x, w, b and y to fp16 would move the error of 3e-4 by over 1e-4."""
     w, b = np.float32(1.0003), np.float32(-15.503)
@@ -218,10 +223,12 @@ def test_half_precision_barely_moves_the_risk():
 # The check before first use.
 
 
+@pytest.mark.slow
 def test_comparison_passes_the_kernel():
     assert selftest.disagreement(CPU, NARROW, 3, interpret=True) is None
 
 
+@pytest.mark.slow
 def test_comparison_fails_a_kernel_that_ignores_the_relu(monkeypatch):
     monkeypatch.setattr("dare.networks.fused.tiles.gate", lambda h, delta: delta)
     monkeypatch.setattr(batching, "_trainer", batching._trainer.__wrapped__)
@@ -366,6 +373,7 @@ def test_a_run_says_why_it_did_not_use_the_kernel(as_on_hopper):
     assert stepper().path == "xla, because it disagreed"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", [{}, {"optimizer": optax.adam(1e-3), "validation": 0}])
 def test_a_whole_fit_in_the_kernel_matches_the_portable_one(as_on_hopper, monkeypatch, settings):
     net, hints = dare.MLP(width=32, depth=2, steps=8, **settings), Hints(1, 2)
