@@ -161,6 +161,7 @@ def test_a_mirror_aligns_but_misleads_and_lambda_says_so():
     assert (wrong["joint_risk"] > wrong["risk"] / 4).all()
 
 
+@pytest.mark.slow
 def test_collapse_divergence_and_a_missing_gap_are_reported():
     @dataclasses.dataclass(frozen=True)
     class Collapsing(da.SourceOnly):

@@ -28,6 +28,7 @@ def test_a_sweep_prints_json_alone_and_fills_its_folder(command, tmp_path):
     assert [record["interval"] for record in again] == [record["interval"] for record in records]
 
 
+@pytest.mark.slow
 def test_each_bare_run_gets_a_new_folder_and_a_grid_gets_an_atlas(cli, tmp_path):
     for _ in range(2):
         code, out, _ = cli(

@@ -46,6 +46,7 @@ def has_the_true_gradient(function, x, slopes):
     return exact and np.median(np.abs(gradient - slopes)) < 0.4
 
 
+@pytest.mark.slow
 @NETWORKS
 def test_train_runs_under_jit_and_vmap_and_its_model_under_grad(network):
     keys = jax.random.split(KEY, 3)
@@ -89,6 +90,7 @@ def test_what_is_not_written_in_jax_says_so():
         jax.vmap(lambda x, y: dare.train("knn", KEY, x, y)(x))(X, Y)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["mlp", "sieve", "knn", "kernel-ridge", "local-polynomial"])
 def test_built_in_estimators_work_in_scikit_learn(kind):
     order = np.argsort(X[0, :, 0])

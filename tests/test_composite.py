@@ -18,6 +18,7 @@ def nonlinear(beta=1, dim=6, feature_dim=1, **settings):
     return dare.Holder(beta, dim, feature_dim, features="network", **settings)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 def test_network_features_have_a_bounded_density_and_no_projection_stands_in_for_them(seed):
     x = np.random.default_rng(seed).random((40_000, 6), "f")

@@ -38,6 +38,7 @@ def waves():
     return x, wave(x)
 
 
+@pytest.mark.slow
 def test_fit_many_fits_each_data_set_in_any_order_and_any_units(waves):
     x = np.take_along_axis(waves[0], np.argsort(waves[0][..., :1], axis=1), axis=1)
     units = np.array([[1], [1e4], [1e-4]], "f")
@@ -59,6 +60,7 @@ def test_a_network_takes_any_offset_and_names_a_scale_that_float32_lacks(
     np.testing.assert_allclose(predict.fits[0].model(x[0]) - 1e9, predict(x)[0] - 1e9, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_failed_fit_spoils_no_neighbour_when_batched_or_not(waves, monkeypatch):
     x, y = waves[0], waves[1].copy()
     y[1, 0] = np.inf
@@ -229,6 +231,7 @@ def test_the_units_of_x_and_the_level_of_y_change_no_fit(name):
     np.testing.assert_allclose(moved, plain, atol=0.05 if name == "mlp" else 1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", ["mlp", "sieve", slowly("sparse"), "knn", "kernel-ridge", "local-polynomial"]
 )

@@ -199,6 +199,7 @@ def test_first_layer_and_targets_keep_more_than_half_precision():
     assert moments.mean[-1].bias.item() / BATCH == pytest.approx(3e-4, abs=2e-5)
 
 
+@pytest.mark.slow
 def test_half_precision_barely_moves_the_risk():
     """Training is chaotic, so one network's risk moves by several percent; the mean must not."""
     rng, count, steps = np.random.default_rng(1), 24, 500
@@ -357,6 +358,7 @@ def as_on_hopper(monkeypatch):
     return pretend
 
 
+@pytest.mark.slow
 def test_a_run_says_why_it_did_not_use_the_kernel(as_on_hopper):
     def stepper(**settings):
         return dare.MLP(**settings).program(256, 2, Hints(1, 2)).candidates[0].stepper

@@ -93,6 +93,7 @@ def test_samples_are_left_alone_if_groups_would_lose_something(case):
     np.testing.assert_array_equal(got.x, x)
 
 
+@pytest.mark.slow
 def test_a_grouped_fit_reports_its_loss_on_the_samples_and_says_what_it_did():
     result = dare.sweep(dare.Holder(1, 2), "mlp", [512, CAPACITY], 2)
     fit = result.replay("mlp", n=CAPACITY)

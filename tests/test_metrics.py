@@ -139,6 +139,7 @@ def test_a_corrected_theory_resumes_and_an_edited_metric_does_not(tmp_path):
         sweep(lambda p, t: abs(p - t), "other")
 
 
+@pytest.mark.slow
 def test_the_command_reports_every_metric(cli, tmp_path):
     line = "sweep", "--estimator", "knn", "--metric", "sup", "--n-max", 1024, "--replicates", 2
     [record] = json.loads(cli(*line, "--out", "run", "--json", "--no-diagnose")[1])

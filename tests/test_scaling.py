@@ -46,6 +46,7 @@ def test_a_formula_holds_nothing_but_arithmetic(text):
         dare.MLP(width=text)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("scaled", "fixed", "column", "values"),
     [

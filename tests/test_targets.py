@@ -131,6 +131,7 @@ def test_theories():
     assert dare.Regression(jnp.sin).theory is None
 
 
+@pytest.mark.slow
 def test_structured_targets_have_their_structure():
     x = np.random.default_rng(0).random((200, 4)).astype("f")
     a, b = 0.01 * np.eye(4, dtype="f")[:2]
