@@ -54,7 +54,6 @@ def _own_modules() -> dict[str, types.ModuleType]:
     loaded = sys.modules.copy()
     # Going through thousands of modules takes as long as a small fit, so it waits for a change.
     if loaded != _last_seen.loaded:
-        _last_seen.loaded = loaded
         _last_seen.own = {
             name: module
             for name, module in loaded.items()
@@ -62,6 +61,8 @@ def _own_modules() -> dict[str, types.ModuleType]:
             and name == vars(module).get("__name__") != "__main__"
             and _is_own(name, module)
         }
+        # This comes last, so that another thread never takes the old answer for the new one.
+        _last_seen.loaded = loaded
     return _last_seen.own
 
 
