@@ -31,7 +31,17 @@ Noises = Annotated[list[float] | None, Option(help="The noise level σ. [default
 Radii = Annotated[list[float] | None, Option(help="The radius K of the Hölder ball.")]
 Smallest = Annotated[int | None, Option(help="The smallest n. Sizes double. [default: 256]")]
 Largest = Annotated[int | None, Option(help="The largest n. [default: 16384]")]
-Replicates = Annotated[int | None, Option(help="Independent repeats. [default: 16]")]
+Replicates = Annotated[
+    int | None, Option(help="Independent repeats at every n. With --precision, the fewest.")
+]
+Precision = Annotated[
+    float | None,
+    Option(help="Add replicates until each slope's interval is within ± this, such as 0.02."),
+]
+Budget = Annotated[
+    int | None,
+    Option(help="Let --precision train as much as this many replicates at every n would."),
+]
 Seed = Annotated[int | None, Option(help="The source of all randomness. [default: 0]")]
 Settings = Annotated[
     list[str] | None,
@@ -106,6 +116,8 @@ def sweep(
     n_min: Smallest = None,
     n_max: Largest = None,
     replicates: Replicates = None,
+    precision: Precision = None,
+    budget: Budget = None,
     seed: Seed = None,
     settings: Settings = None,
     out: Out = None,
@@ -147,6 +159,8 @@ def adapt(
     n_min: Smallest = None,
     n_max: Largest = None,
     replicates: Replicates = None,
+    precision: Precision = None,
+    budget: Budget = None,
     seed: Seed = None,
     settings: Settings = None,
     out: Out = None,
