@@ -4,6 +4,7 @@ import atexit
 import gc
 import io
 import sys
+import warnings
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,7 +12,7 @@ import typer
 from typer import Argument, Option
 
 import dare
-from dare.core.checks import InputError, Stopped
+from dare.core.checks import InputError, LabelWarning, Stopped
 
 app = typer.Typer(
     help="Does this estimator reach the rate that the theory promises, and if not, why not?",
@@ -177,25 +178,45 @@ def adapt(
 @app.command()
 def fit(
     source: Annotated[
-        Path, Argument(metavar="FILE_OR_RUN", help="CSV, TSV, Parquet or a run's folder.")
+        Path,
+        Argument(
+            metavar="FILE_OR_RUN", help="A text table, .gz, .xlsx, Parquet or a run's folder."
+        ),
     ],
-    beta: Annotated[float | None, Option(help="With --dim, gives the theory.")] = None,
+    beta: Annotated[
+        float | None, Option(help="With --dim, gives the theory of a squared error.")
+    ] = None,
     dim: Annotated[int | None, Option(help="The dimension d in the theory.")] = None,
-    theory: Annotated[float | None, Option(help="The predicted slope itself.")] = None,
-    n_min: Annotated[int | None, Option(help="The smallest n to use.")] = None,
-    n_max: Annotated[int | None, Option(help="The largest n to use.")] = None,
+    theory: Annotated[float | None, Option(help="The predicted exponent of n itself.")] = None,
+    log_power: Annotated[float, Option(help="The theory's power of log n.")] = 0.0,
+    n_min: Annotated[float | None, Option(help="The smallest n to use.")] = None,
+    n_max: Annotated[float | None, Option(help="The largest n to use.")] = None,
     margin: Annotated[float, Option(help="How near to theory counts as matching.")] = 0.05,
-    n_column: Annotated[str | None, Option(help="The column of sample sizes.")] = None,
-    risk_column: Annotated[str | None, Option(help="The column to fit.")] = None,
+    median: Annotated[bool, Option("--median", help="Fit medians in place of means.")] = False,
+    n_column: Annotated[
+        str | None, Option(help="The column of sizes, by its name or its place from 1.")
+    ] = None,
+    risk_column: Annotated[
+        list[str] | None, Option(help="The column to fit. Repeat for a curve per column.")
+    ] = None,
     replicate_column: Annotated[
         str | None, Option(help="The column that names replicates.")
     ] = None,
-    by: Annotated[list[str] | None, Option(help="A column that names curves, or 'none'.")] = None,
+    by: Annotated[
+        list[str] | None, Option(help="A column that names curves, 'block' or 'none'. Repeatable.")
+    ] = None,
+    wide: Annotated[
+        bool, Option("--wide", help="Each column of numbers is a curve, or else a size.")
+    ] = False,
+    sheet: Annotated[str | None, Option(help="The sheet of a workbook.")] = None,
     decimal: Annotated[str | None, Option(help="The decimal mark, if it is ambiguous.")] = None,
     shapes: Annotated[
         bool, Option("--shapes", help="Also fit a floor and a logarithmic factor.")
     ] = False,
     plot: Annotated[Path | None, Option(help="A new .png or .pdf file for the figure.")] = None,
+    table: Annotated[
+        Path | None, Option(help="A new .tex or .md file for the means and standard errors.")
+    ] = None,
     json: Json = False,
 ) -> None:
     """Fit rates to a stored run or to any table of risks."""
@@ -220,11 +241,14 @@ def figures(
     out: Annotated[
         Path | None, Option(help="Where to write. [default: figures/, or the run]")
     ] = None,
+    fits: Annotated[
+        bool, Option("--fits", help="Also refit each curve of RUN once, and draw it on the truth.")
+    ] = False,
 ) -> None:
     """Redraw the figures from stored tables, as PDF and PNG."""
     from dare.cli.figures import draw
 
-    draw(run, recompute, experiments, out)
+    draw(run, recompute, experiments, out, fits)
 
 
 def main() -> None:
@@ -234,7 +258,18 @@ def main() -> None:
     atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+    usual, said = warnings.showwarning, set()
+
+    def show(message: Any, category: type[Warning], *place: Any, **more: Any) -> None:
+        if category is not LabelWarning:
+            usual(message, category, *place, **more)
+        elif str(message) not in said:
+            said.add(str(message))
+            print(f"Warning: {message}", file=sys.stderr)
+
     try:
-        app()
+        with warnings.catch_warnings():
+            warnings.showwarning = show
+            app()
     except (InputError, Stopped, OSError) as error:
         sys.exit(f"Error: {error}")

@@ -6,16 +6,23 @@ from dare.core import checks
 from dare.core.checks import InputError
 from dare.paper.figures import all_figures
 from dare.results.outputs import save, write_report
-from dare.results.result import load
+from dare.results.result import Result, load
 
 
-def draw(run: Path | None, size: str | None, experiments: Path, out: Path | None) -> None:
+def draw(
+    run: Path | None, size: str | None, experiments: Path, out: Path | None, fits: bool
+) -> None:
+    if fits and run is None:
+        raise InputError("--fits needs a run")
     if run is not None:
         if size is not None:
             raise InputError("--recompute is for the paper's figures; leave out the run")
-        if not (paths := write_report(load(run), out or run)):
+        result = load(run)
+        if not (paths := write_report(result, out or run)):
             raise InputError(f"{run} has no curve with two finished sizes yet")
         print(*paths, sep="\n")
+        if fits:
+            _draw_fits(result, out or run)
         return
     tables = experiments / "results"
     if size is not None:
@@ -30,3 +37,16 @@ def draw(run: Path | None, size: str | None, experiments: Path, out: Path | None
     for name, figure in all_figures(tables):
         out.mkdir(parents=True, exist_ok=True)
         print(*save(figure, out / name), sep="\n")
+
+
+def _draw_fits(result: Result, folder: Path) -> None:
+    from dare.cli.simulate import keep_compiled_code
+
+    keep_compiled_code()
+    for number, name in enumerate(result.curves, 1):
+        problem = result.settings["problems"][result.locate(name)[0]]["settings"]
+        if problem.get("dim") in (1, 2):
+            fit = result.replay(name, n=int(result.rows(name)["n"].max()))
+            print(*save(fit.plot(), folder / f"fit-{number}"), sep="\n")
+        else:
+            print(f"{name} is not drawn, as a fit needs d = 1 or 2.")

@@ -20,12 +20,13 @@ import typer
 from dare.core.checks import InputError, Stopped
 from dare.core.statuses import MEASURED
 from dare.reading.spec import Spec
-from dare.report.tables import plain_table, terms_table
+from dare.report.markup import plain_table
+from dare.report.tables import terms_table
 from dare.results import sweeps
 from dare.results.result import Result
 from dare.runtime import devices
 from dare.sweeps import resume
-from dare.sweeps.plan import Experiment
+from dare.sweeps.plan import BARE_PRECISION, Experiment
 
 MAX_COLUMNS = 4
 STOP_SIGNALS = signal.SIGINT, signal.SIGTERM
@@ -68,7 +69,10 @@ def simulate(setting: str, flags: dict[str, Any]) -> None:
     if kind := flags.get("problem") or flags.get("scenario"):
         problem["kind"] = kind
     names = flags.get("estimator") or flags.get("method") or []
-    numbers = given("n_min", "n_max", "replicates", "seed")
+    numbers = given("n_min", "n_max", "replicates", "precision", "budget", "seed")
+    if setting == "regression" and not given("spec", "replicates", "precision", "shard"):
+        bare = {"precision": BARE_PRECISION.half_width, "budget": BARE_PRECISION.budget}
+        numbers = bare | numbers
     spec.override(numbers, problem, names, flags["settings"] or [], flags.get("c_d") or [])
     experiment, out = spec.experiment(), flags["out"] or spec.out
     out = out and out.expanduser()
@@ -185,13 +189,14 @@ def _dry_run(
     threads = devices.threads(experiment.memory(), batched=False)
     seconds = round(5 + sum(task.cost for task in experiment.tasks(missing, threads)) / threads)
     gigabytes = round(0.7 + threads * experiment.memory() / 2**30, 1)
-    fits = len(experiment.cells(shard))
+    fits, most_seconds = len(experiment.cells(shard)), seconds
+    if experiment.precision:
+        one_each = [cell for cell in experiment.cells() if not cell.replicate]
+        each = sum(task.cost for task in experiment.tasks(one_each, threads)) / threads
+        most_seconds += round(each * max(experiment.precision.budget - experiment.replicates, 0))
     if as_json:
-        print(
-            json.dumps(
-                {"fits": fits, "to_run": len(missing), "seconds": seconds, "gigabytes": gigabytes}
-            )
-        )
+        plan = {"fits": fits, "to_run": len(missing), "seconds": seconds, "gigabytes": gigabytes}
+        print(json.dumps(plan | {"most_seconds": most_seconds}))
         return
     parts: tuple[Sized, ...] = experiment.problems, experiment.estimators, experiment.sizes
     print(
@@ -203,3 +208,9 @@ def _dry_run(
         f"Estimated time {datetime.timedelta(seconds=seconds)} "
         f"and memory {gigabytes} GB on {threads} CPU cores"
     )
+    if experiment.precision:
+        print(
+            f"That is the first round. More follow until each slope is within "
+            f"±{experiment.precision.half_width:g}, for at most "
+            f"{datetime.timedelta(seconds=most_seconds)} in all"
+        )

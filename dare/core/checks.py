@@ -26,6 +26,10 @@ class InputError(ValueError):
     """Something that the user gave is wrong, and the message says what to change."""
 
 
+class LabelWarning(UserWarning):
+    """A label has letters that a figure or a table cannot show as things stand."""
+
+
 class Stopped(RuntimeError):
     """A fault of the machine or the cluster. `result` holds the fits that had finished, if any."""
 

@@ -56,6 +56,13 @@ def with_numbers(
     return WithNumbers(function, numbers)
 
 
+def taken_apart(function: Callable[..., Any]) -> tuple[Callable[..., Any], tuple[float, ...]]:
+    """A function from `with_numbers`, and its numbers, given or default."""
+    if isinstance(function, WithNumbers):
+        return function.function, function.numbers
+    return function, function.__defaults__ or ()
+
+
 def required_arguments(function: Callable[..., Any]) -> list[str]:
     """The names of the arguments that have no default. A compiled function may hide them."""
     try:

@@ -19,7 +19,14 @@ from dare.core.tracing import is_traced
 from dare.estimators.interface import ScikitInterface
 from dare.runtime.usercode.compilation import forget_stale_traces
 from dare.runtime.usercode.isolation import isolated, recorded_warnings, seed_of
-from dare.runtime.usercode.survey import Survey, is_built_in, settings_of, survey, without_theory
+from dare.runtime.usercode.survey import (
+    Survey,
+    as_a_call,
+    is_built_in,
+    settings_of,
+    survey,
+    without_theory,
+)
 from dare.theory import Theories, by_column
 
 
@@ -82,6 +89,10 @@ class Estimator(ScikitInterface, ABC):
     def columns(self, n: int, dim: int, hints: Hints) -> dict[str, Any]:
         """The settings at this n that the table shows, be they the user's functions or defaults."""
         return dict(vars(self).get("_resolved", {}))
+
+    def description(self) -> str:
+        """What completes "The estimator was …" in the methods paragraph."""
+        return f"`{as_a_call(self)}`"
 
     def cost(self, n: int, dim: int, hints: Hints) -> float:
         """A rough guess of the seconds that one fit takes on one core."""

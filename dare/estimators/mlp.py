@@ -110,6 +110,14 @@ class MLP(TrainedNetwork):
             if not np.allclose(together, alone, rtol=1e-4, atol=1e-6):
                 raise InputError(f"activation must be {form}; use dare.Neural for any other")
 
+    def description(self) -> str:
+        start = (
+            "He's initialisation"
+            if self.plain
+            else "units whose bends were spread through the data"
+        )
+        return f"a fully connected network that started from {start}: {super().description()}"
+
     @property
     def _is_relu(self) -> bool:
         return as_activation(self.activation) is RELU

@@ -18,15 +18,17 @@ from dare.core.checks import InputError
 from dare.core.hints import Hints
 from dare.core.scaling import OfN
 from dare.estimators.compiled import JaxEstimator
+from dare.networks.fused import Adam
 from dare.networks.losses import SQUARED, Loss, as_loss
 from dare.runtime import devices
 from dare.runtime.usercode.isolation import isolated
 from dare.training import pilots
 from dare.training.architectures import START_ROWS, Architecture, UsersModule
+from dare.training.loop import WARM_UP
 from dare.training.padded import block_rows
 from dare.training.recipe import Recipe
 from dare.training.resolution import Resolution
-from dare.training.steppers.select import select_stepper
+from dare.training.steppers.select import SECOND_MOMENT_DECAY, select_stepper
 from dare.training.trainer import Candidate, Trainer
 
 CAPACITIES = 2**14, 2**16, 2**18, 2**20, checks.MAX_SIZE
@@ -89,6 +91,17 @@ class TrainedNetwork(JaxEstimator):
                 )
             if self.learning_rate is not None or self.weight_decay:
                 raise InputError("set learning_rate and weight_decay inside your optimizer")
+
+    def description(self) -> str:
+        call = super().description()
+        if self.optimizer is not None:
+            return call
+        adam = Adam(b2=SECOND_MOMENT_DECAY)
+        scaled = "" if self.plain else "on standardised x and y "
+        return (
+            f"{call}, trained {scaled}by AdamW with β₁ = {adam.b1}, β₂ = {adam.b2} and ε = {adam.eps}, "
+            f"at a rate that rose over {WARM_UP} steps, stayed level, and at the end fell to zero"
+        )
 
     def check(self, n: int, dim: int, hints: Hints) -> None:
         if self.loss == "squared":

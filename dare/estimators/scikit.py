@@ -16,6 +16,7 @@ from dare.core.data import Data
 from dare.core.fit import Fit
 from dare.core.hints import Hints
 from dare.core.names import required_arguments
+from dare.core.sources import written
 from dare.estimators import scikit_settings
 from dare.estimators.base import Estimator
 from dare.runtime.usercode.isolation import seed_of
@@ -113,6 +114,9 @@ class Scikit(Estimator):
     @property
     def kind(self) -> str:  # type: ignore[override]
         return type(self.at(A_USUAL_SIZE).model if self._makes_models else self.model).__name__
+
+    def description(self) -> str:
+        return f"`{written(self.model)}`, with any unset random_state seeded for each replicate"
 
     def functions_of_n(self) -> dict[str, Callable[[int], Any]]:
         if self._makes_models:

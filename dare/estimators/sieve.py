@@ -94,6 +94,15 @@ class Sieve(Estimator):
         if self.penalty is not None:
             checks.real("penalty", self.penalty, 0)
 
+    def description(self) -> str:
+        penalty = (
+            "" if self.penalty is not None else ", averaged over penalties by marginal likelihood"
+        )
+        return (
+            f"{super().description()}: f(x) = a + bᵀx + Σⱼ cⱼ ReLU(wⱼᵀx − tⱼ), with frozen kinks spread "
+            f"evenly through the data, and a, b and c fitted by ridge regression{penalty}"
+        )
+
     def _width_alone(self, n: int, hints: Hints) -> int:
         """The number of kinks at sample size n, if there is no lattice."""
         # Random kinks approximate a smooth target well only when there are many to spare.

@@ -6,7 +6,7 @@ from pathlib import Path
 import pandas as pd
 
 from dare.core.checks import InputError
-from dare.report.tables import csv_text
+from dare.report.markup import csv_text
 from dare.results.result import Result
 
 

@@ -100,6 +100,20 @@ class Scenario(Problem):
     def columns(self) -> Sequence[str]:
         return COLUMNS
 
+    def description(self) -> list[str]:
+        return [
+            *super().description(),
+            "Each method saw n source points with Y = h(X) + σε, where ε ~ N(0, 1) and "
+            f"σ = {self.noise:g}, and n unlabelled target points.",
+        ]
+
+    def definitions(self) -> dict[str, str]:
+        fresh = f"against the noiseless function on {TEST_POINTS:,} fresh points"
+        return {
+            "risk": f"the mean squared error {fresh} of the target domain",
+            "source_risk": f"the mean squared error {fresh} of the source domain",
+        }
+
     @abstractmethod
     def truth(self, key: PRNGKeyArray) -> Truth:
         """The true domains of one replicate."""

@@ -12,7 +12,7 @@ from dare.core.data import Keys
 from dare.core.hints import Hints
 from dare.runtime import devices
 from dare.runtime.usercode.isolation import isolated, seed_of
-from dare.runtime.usercode.survey import is_built_in
+from dare.runtime.usercode.survey import as_a_call, is_built_in
 from dare.theory import Theories, Theory, by_column, minimax_exponent
 
 TEST_POINTS = 8192
@@ -133,6 +133,14 @@ class Problem(ABC):
     def caveats(self, sizes: Sequence[int]) -> list[str]:
         """What a reader of its rates must know, in sentences."""
         return []
+
+    def description(self) -> list[str]:
+        """How its data arise, in sentences with formulas, for the methods paragraph."""
+        return [f"It was {as_a_call(self)}."]
+
+    def definitions(self) -> dict[str, str]:
+        """What each column measures, for the methods paragraph."""
+        return {}
 
     def benchmarks(self, n: int) -> dict[str, float]:
         """Risks to compare with at sample size n: the columns `reference` and `floor`."""

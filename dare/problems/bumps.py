@@ -39,6 +39,12 @@ class Bump(NamedTuple):
             return np.sin(np.pi * t) ** self.power
         return (1 - np.cos(np.pi * t) ** (2 * self.flatness)) ** (self.power // 2)
 
+    def formula(self) -> str:
+        shape = f"sin^{self.power}(πtᵢ)"
+        if self.flatness > 1:
+            shape = f"(1 − cos^{2 * self.flatness}(πtᵢ))^{self.power // 2}"
+        return f"ψ(t) = {self.peak**self.dim:.5g} ∏ᵢ {shape} on [0,1]^{self.dim}, and 0 elsewhere"
+
     @property
     def peak(self) -> float:
         """The maximum of φ."""

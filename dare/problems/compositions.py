@@ -12,7 +12,7 @@ from dare.core.checks import InputError
 from dare.core.hints import Hints
 from dare.problems.holder import check_smoothness
 from dare.problems.regression import RegressionProblem
-from dare.problems.series import Series, rough_levels
+from dare.problems.series import Series, rough_levels, series_formula
 from dare.theory import minimax_exponent
 
 
@@ -99,6 +99,16 @@ class Composition(RegressionProblem):
         # The theorem for compositions is about the squared error alone.
         return False
 
+    def target_formula(self) -> list[str]:
+        sentences = [
+            "The target was h = g_q ∘ … ∘ g_0, with a sigmoid after each layer but the last. The "
+            "components of a layer were independent, and read coordinates that were dealt at random."
+        ]
+        for i, (beta, active) in enumerate(zip(self.betas, self.active, strict=True)):
+            sentences.append(f"Layer {i} had {(*self.active, 1)[i + 1]} components g_{i},c.")
+            sentences += series_formula(f"g_{i},c", beta, active)
+        return sentences
+
     def target(self, key: PRNGKeyArray) -> Layered:
         layers, inputs = [], self.dim
         for i, (beta, active) in enumerate(zip(self.betas, self.active, strict=True)):
@@ -126,6 +136,10 @@ class Additive(RegressionProblem):
     @property
     def hints(self) -> Hints:
         return self.hints_for(self.beta, 1)
+
+    def target_formula(self) -> list[str]:
+        additive = f"The target was h(x) = Σᵢ fᵢ(xᵢ)/√{self.dim}, with independent fᵢ."
+        return [additive, *series_formula("fᵢ", self.beta, 1)]
 
     def target(self, key: PRNGKeyArray) -> Layered:
         return Layered((Components.draw(key, self.beta, jnp.arange(self.dim)[:, None]),))

@@ -63,6 +63,15 @@ class Dataset(Problem):
                     f"in metrics, {column!r} needs the truth at given points, which real data lack"
                 )
 
+    def description(self) -> list[str]:
+        return [
+            f"It was a data set of {len(self.x):,} rows with {self.inputs} inputs. Each replicate "
+            f"held out {len(self.x) - self.largest_size:,} random rows, and trained on n of the others."
+        ]
+
+    def definitions(self) -> dict[str, str]:
+        return metrics.definitions(self.metrics, "the labels", "held-out rows")
+
     @property
     def inputs(self) -> int:
         return self.x.shape[1]

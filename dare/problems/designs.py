@@ -14,6 +14,7 @@ from jaxtyping import Array, PRNGKeyArray
 from dare.core import checks, names
 from dare.core.checks import InputError
 from dare.core.data import BLOCK, Keys, in_blocks, random_order, read_only
+from dare.core.sources import written
 from dare.problems.base import TEST_POINTS
 from dare.problems.functions import sample_points
 
@@ -92,6 +93,15 @@ DESIGNS: dict[str, tuple[Callable[..., Array], Support]] = {
     "correlated": (correlated, SPACE),
     "spherical": (spherical, Support(sphere=True)),
 }
+FORMULAS: dict[Callable[..., Array], str] = {
+    uniform: "uniform on [0,1]^{dim}",
+    tilted: "in [0,1]^{dim}, with independent coordinates of density 0.4 + 1.2t",
+    manifold: "in [0,1]^{dim}: its first m = {0:g} coordinates were uniform, and for j = 0, 1, … the "
+    "others were ½ + ¼ sin(π x_(1 + j mod m) + j)",
+    gaussian: "N(0, I) in {dim} dimensions",
+    correlated: "N(0, Σ) in {dim} dimensions, with Σᵢⱼ = {0:g}^|i − j|",
+    spherical: "uniform on the unit sphere in {dim} dimensions",
+}
 
 
 class Design(ABC):
@@ -111,6 +121,10 @@ class Design(ABC):
 
     def check(self, keys: Keys, sizes: Sequence[int]) -> None:
         """Refuses a design that does not work at these sizes."""
+
+    def formula(self) -> str:
+        """What completes the sentence "X was …"."""
+        return f"drawn by {written(self)}"
 
 
 def _whole_blocks(n: int) -> int:
@@ -137,6 +151,10 @@ class Named(Design):
     def test_points(self, keys: Keys, purpose: str, count: int) -> np.ndarray:
         return in_blocks(lambda key, _: _block(self.draw, key, self.dim), keys(purpose), count)
 
+    def formula(self) -> str:
+        draw, numbers = names.taken_apart(self.draw)
+        return FORMULAS.get(draw, f"drawn by {draw.__name__}").format(*numbers, dim=self.dim)
+
 
 @dataclasses.dataclass(frozen=True)
 class Sampler(Design):
@@ -160,6 +178,9 @@ class Sampler(Design):
 
     def test_points(self, keys: Keys, purpose: str, count: int) -> np.ndarray:
         return read_only(sample_points("design", self.draw, keys(purpose), count, self.dim))
+
+    def formula(self) -> str:
+        return f"drawn in {self.dim} dimensions by `{written(self.draw)}`"
 
     def check(self, keys: Keys, sizes: Sequence[int]) -> None:
         for n in sizes:
@@ -208,6 +229,9 @@ class Rows(Design):
 
     def test_points(self, keys: Keys, purpose: str, count: int) -> np.ndarray:
         return read_only(self.x[random_order(keys("rows"), len(self.x))[: self.held_out]])
+
+    def formula(self) -> str:
+        return "the rows of a given {} × {} matrix, in random order".format(*self.x.shape)
 
 
 def as_design(value: Any, dim: int, manifold_dim: int | None) -> Design:

@@ -18,7 +18,7 @@ from dare.core.hints import Hints
 from dare.problems.adaptation import Family, Sampler, Scenario, Truth
 from dare.problems.functions import Function
 from dare.problems.holder import check_smoothness
-from dare.problems.series import rough_levels
+from dare.problems.series import rough_levels, series_formula
 
 MAX_FEATURE_DIM = 4
 """The methods fit f on a grid over the features, whose size is exponential in d_g."""
@@ -72,6 +72,23 @@ class _HolderScenario(Scenario):
     @property
     def hints(self) -> Hints:
         return Hints(self.beta, self.feature_dim or self.inputs)
+
+    def description(self) -> list[str]:
+        return [
+            *super().description(),
+            self.domains_formula(),
+            *series_formula("f_s", self.beta, self.hints.dim, self._radius_of_series),
+        ]
+
+    @property
+    def _radius_of_series(self) -> float | None:
+        return None
+
+    def domains_formula(self) -> str:
+        return (
+            "The source was uniform on the unit cube, and the target was that cube moved by a uniform "
+            "1.5 to 2.5 along x₁ and −½ to ½ along the other axes; g₀ moves it back."
+        )
 
     def _outer(self, key: PRNGKeyArray, radius: float | None = None) -> Function:
         """A random β-smooth function of the features."""
@@ -130,6 +147,9 @@ class Mirror(_HolderScenario):
     kind = "mirror"
     family = "reflection"
 
+    def domains_formula(self) -> str:
+        return f"{super().domains_formula()} With probability ½ its x₁ was mirrored too."
+
     def truth(self, key: PRNGKeyArray) -> Truth:
         for_outer, for_shift, for_coin = jax.random.split(key, 3)
         outer = self._outer(for_outer)
@@ -158,6 +178,16 @@ class Impossible(_HolderScenario):
         checks.real("radius", self.radius, 0, above=True)
         if self.world not in (1, -1):
             raise InputError(f"world is {self.world!r}; give 1 or -1")
+
+    @property
+    def _radius_of_series(self) -> float:
+        return self.radius / 3
+
+    def domains_formula(self) -> str:
+        return (
+            f"{super().domains_formula()} The constant {2 * self.radius / 3:.5g} was added to the f_s "
+            f"below, and the target's function was {self.world} times the sum."
+        )
 
     def truth(self, key: PRNGKeyArray) -> Truth:
         for_outer, for_shift = jax.random.split(key)
@@ -188,6 +218,12 @@ class Nuisance(_HolderScenario):
                 f"dim is {self.dim}; nuisance needs it above feature_dim = {feature_dim}"
             )
         return self.dim or feature_dim + 2, feature_dim
+
+    def domains_formula(self) -> str:
+        return (
+            "x held uniform features z and, in random places, other coordinates. With s = tanh(f_s(z)/2), "
+            "each was ½ + 0.2s in the source and ½ − 0.45s in the target, plus uniform noise within ±0.001."
+        )
 
     def truth(self, key: PRNGKeyArray) -> Truth:
         for_outer, for_places = jax.random.split(key)
@@ -238,6 +274,13 @@ class CovariateShift(_HolderScenario):
             object.__setattr__(self, "ratio", "unbounded")
         else:
             checks.real("ratio (a number, or 'unbounded')", self.ratio, 1)
+
+    def domains_formula(self) -> str:
+        low = 0 if isinstance(self.ratio, str) else 1 / self.ratio
+        return (
+            "The target was uniform on the unit cube, and the source's density there was "
+            f"{low:.5g} + {2 - 2 * low:.5g} x₁."
+        )
 
     def truth(self, key: PRNGKeyArray) -> Truth:
         outer = self._outer(key)

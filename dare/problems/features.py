@@ -124,6 +124,11 @@ def _one_feature(key: PRNGKeyArray, reads: Array, points: Array) -> Network:
 
 
 FEATURES = {"folded": folded_projections, "network": random_network}
+FORMULAS = {
+    "folded": "½ + Σ_G ±(xᵢ − ½)/√|G| with random signs, folded into [0, 1] by reflection",
+    "network": f"aᵀx + Σⱼ vⱼ ReLU(wⱼᵀ(x − cⱼ)) with {BENDS} standard normal vⱼ and wⱼ, uniform cⱼ, "
+    "and a such that half of the variance is linear in x, mapped through its quantiles onto [0, 1]",
+}
 
 
 def free_weights(features: str, dim: int, feature_dim: int) -> int:

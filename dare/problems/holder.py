@@ -13,11 +13,11 @@ from dare.core.data import Data, Keys
 from dare.core.hints import Hints
 from dare.problems import designs
 from dare.problems.bumps import MAX_ACTIVE
-from dare.problems.features import FEATURES, Composed, free_weights
+from dare.problems.features import FEATURES, FORMULAS, Composed, free_weights
 from dare.problems.reference import best_linear_risk
 from dare.problems.regression import RegressionProblem
 from dare.problems.scoring import Placed, RegressionDraw
-from dare.problems.series import Levels, Series, rough_levels
+from dare.problems.series import Levels, Series, rough_levels, series_formula
 
 
 def check_smoothness(beta: float, active: int, radius: float | None = None) -> None:
@@ -92,6 +92,17 @@ class Holder(RegressionProblem):
         if self.active_dim == self.dim:
             return outer
         return Composed(outer, FEATURES[self.features](for_features, self.dim, self.active_dim))
+
+    def target_formula(self) -> list[str]:
+        if self.active_dim == self.dim:
+            return series_formula("h", self.beta, self.dim, self.radius)
+        revealed = ["The estimators saw g₀(X) in place of X."] if self.reveal_features else []
+        return [
+            f"The target was h = f ∘ g₀, where each of the {self.active_dim} features of g₀ read its "
+            f"own random group G of the coordinates, and was {FORMULAS[self.features]}.",
+            *series_formula("f", self.beta, self.active_dim, self.radius),
+            *revealed,
+        ]
 
     def draw(self, keys: Keys, n: int) -> RegressionDraw:
         draw = super().draw(keys, n)

@@ -94,6 +94,15 @@ class LeastFavourable(RegressionProblem):
         """A target of the family at sample size n."""
         return self.levels(n).draw(key, jitter=False)
 
+    def target_formula(self) -> list[str]:
+        one = self._levels(1)
+        return [
+            "At each n, each replicate drew h(x) = a Σₖ εₖ ψ(mx − k), with independent signs εₖ, the "
+            "largest a for which dare's bound on the C^β norm is K, and the whole number m that "
+            "maximises the Bayes risk.",
+            f"Here β = {self.beta:g}, K = {one.norm:.5g} and {one.bump.formula()}.",
+        ]
+
     def target_at(self, key: PRNGKeyArray, n: int) -> Series:
         return self.target(key, n)
 

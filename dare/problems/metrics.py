@@ -9,6 +9,7 @@ import numpy as np
 from dare.core import checks, names
 from dare.core.checks import InputError
 from dare.core.columns import RESERVED
+from dare.core.sources import written
 from dare.problems.functions import call
 from dare.theory import Theory, minimax_exponent
 
@@ -136,3 +137,19 @@ def as_metric(value: Any) -> Metric:
             f"metrics holds {checks.brief(value)}; give a name, or a function (prediction, truth)"
         )
     return metric
+
+
+def definitions(metrics: Mapping[str, Any] | None, truth: str, test_points: str) -> dict[str, str]:
+    """What the risk and each metric measure, against `truth`."""
+    known = {absolute_error: "the mean absolute error", largest_error: "the largest absolute error"}
+    known[squared_error] = "the squared error"
+    found = {"risk": f"the mean squared error against {truth} on {test_points}"}
+    for column, metric in (metrics or {}).items():
+        function, points = as_metric(metric).function, as_metric(metric).points
+        if points is None or isinstance(points, int):
+            where = test_points if points is None else f"up to {points:,} fresh points"
+        else:
+            where = "the design's centre" if isinstance(points, str) else written(points)
+        what = known.get(function) or f"the mean of `{written(function)}`"
+        found[column] = f"{what} against {truth} on {where}"
+    return found

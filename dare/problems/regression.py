@@ -14,6 +14,7 @@ from dare.core import checks, names
 from dare.core.checks import InputError
 from dare.core.data import BLOCK, Data, Keys, in_blocks, read_only
 from dare.core.hints import Hints
+from dare.core.sources import written
 from dare.problems import designs, metrics
 from dare.problems.base import TEST_POINTS, Problem
 from dare.problems.designs import Design
@@ -23,7 +24,7 @@ from dare.problems.responses import AdditiveNoise, Response, UsersResponse
 from dare.problems.scoring import Placed, RegressionDraw
 from dare.runtime import devices
 from dare.runtime.usercode.isolation import isolated, seed_of
-from dare.runtime.usercode.survey import is_dares
+from dare.runtime.usercode.survey import as_a_call, is_dares
 from dare.theory import Theory
 
 MOST_DENSE_NUMBERS = 2**25
@@ -214,6 +215,31 @@ class RegressionProblem(Problem):
         if self.response and not np.allclose(draw.samples.y, again.samples.y):
             raise InputError("response gave different labels for one key; draw from the key alone")
 
+    def target_formula(self) -> list[str]:
+        """The sentences that define the target h."""
+        return [f"The target h was that of {as_a_call(self)}."]
+
+    def description(self) -> list[str]:
+        sentences = [f"X was {self.law_of_x.formula()}.", f"{self.law_of_y.formula()}."]
+        # A subclass that draws its own targets must not inherit the formula of its parent's.
+        owner = next(each for each in type(self).__mro__ if "target_formula" in vars(each))
+        if type(self).target is not vars(owner).get("target", type(self).target):
+            sentences += RegressionProblem.target_formula(self)
+        else:
+            sentences += self.target_formula()
+        if self.fixed_target is not None:
+            sentences.append(f"All replicates shared the target of seed {self.fixed_target}.")
+        if self.nested:
+            sentences.append(
+                "Within a replicate, each size took the first n of one stream of samples."
+            )
+        return sentences
+
+    def definitions(self) -> dict[str, str]:
+        is_matrix = isinstance(self.law_of_x, designs.Rows)
+        points = "held-out rows" if is_matrix else f"{TEST_POINTS:,} fresh points"
+        return metrics.definitions(self.metrics, "the noiseless target", points)
+
     def caveats(self, sizes: Sequence[int]) -> list[str]:
         design = self.law_of_x
         if isinstance(design, designs.Rows) and sizes[-1] > (
@@ -274,6 +300,9 @@ class Regression(RegressionProblem):
     @property
     def hints(self) -> Hints:
         return self.hints_for(self.beta, self.dim)
+
+    def target_formula(self) -> list[str]:
+        return [f"The target h was `{written(self.f)}`."]
 
     def target(self, key: PRNGKeyArray) -> Function:
         arguments = names.required_arguments(self.f)

@@ -13,6 +13,7 @@ from jaxtyping import Array, PRNGKeyArray
 
 from dare.core import checks, names
 from dare.core.checks import InputError
+from dare.core.sources import written
 from dare.problems.functions import as_values, blamed_on, call
 from dare.runtime.usercode.isolation import seed_of
 
@@ -82,6 +83,15 @@ class AdditiveNoise:
             raise InputError("errors='heteroscedastic' needs a design whose x₁ is not negative")
         return truth + self.noise * errors
 
+    def formula(self) -> str:
+        law = "N(0, 0.2 + 1.6 x₁)" if self.errors is heteroscedastic else "N(0, 1)"
+        if self.errors is student_t:
+            [degrees] = names.taken_apart(self._draw)[1]
+            law = f"Student's t({degrees:g})" + (", scaled to variance 1" if degrees > 2 else "")
+        elif self.errors not in (gaussian, heteroscedastic):
+            law = self.errors.__name__
+        return f"Y = h(X) + σε, with σ = {self.noise:g} and independent ε ~ {law}"
+
     @property
     def variance(self) -> float:
         """σ² if that is the variance of y at every x, and else NaN."""
@@ -100,3 +110,6 @@ class UsersResponse:
         with blamed_on("response(key, x, truth)"):
             y = call(functools.partial(self.function, key), x, truth, seed=seed_of(key))
         return as_values("response", y, x).astype(np.float64)
+
+    def formula(self) -> str:
+        return f"Y was drawn, given h(X), by `{written(self.function)}`"

@@ -168,3 +168,15 @@ def rough_levels(beta: float, dim: int, radius: float | None = None) -> Levels:
     # Each level has 4^−β times the variance of the one before, so the rest is a geometric series.
     heights[-1] /= np.sqrt(1 - 4.0**-beta)
     return Levels.of(beta, dim, scales, heights, radius)
+
+
+def series_formula(name: str, beta: float, dim: int, radius: float | None = None) -> list[str]:
+    """The sentences that define a random function from `rough_levels`."""
+    levels = rough_levels(beta, dim, radius)
+    factor = levels.heights[0] * levels.scales[0] ** beta
+    return [
+        f"Each replicate drew {name}(z) = A Σⱼ sⱼ^−β Σₖ εⱼₖ ψ(sⱼz + uⱼ − k), over the integer vectors k "
+        f"and j = 0, …, {LEVELS - 1}, with sⱼ = 2^(j − 1 + U), U and the shifts uⱼ uniform on the "
+        "unit interval and cube, independent signs εⱼₖ, and the last level divided by √(1 − 4^−β).",
+        f"Here β = {beta:g}, A = {factor:.5g} and {levels.bump.formula()}.",
+    ]

@@ -11,9 +11,17 @@ import pandas as pd
 from dare.core import checks
 from dare.core.checks import InputError
 from dare.core.statuses import MEASURED
+from dare.rates.precision import Precision
 from dare.rates.rate import MARGIN, Comparison, Rate, compare_rates, fit_rate
 from dare.rates.risks import Window, check_column, check_window
+from dare.rates.slope import CENTRES
 from dare.theory import Theories, Theory, as_theory, by_column
+
+BUILT_IN_METRICS = {
+    "mae": "absolute error",
+    "sup": "largest absolute error",
+    "point": "squared error at a point",
+}
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -54,7 +62,14 @@ class Run:
     def missing(self) -> int:
         """How many fits of the experiment have not been run."""
         parts = (len(self.settings[part]) for part in ("problems", "estimators", "sizes"))
-        return math.prod(parts) * self.settings["replicates"] - len(self.table)
+        replicates = self.settings["replicates"]
+        return math.prod(parts) * replicates - int((self.table["replicate"] < replicates).sum())
+
+    @property
+    def precision(self) -> Precision | None:
+        """The precision that replicates were added for, if any."""
+        asked = self.settings.get("precision")
+        return Precision(**asked) if asked else None
 
     def locate(self, name: str | None) -> tuple[str, str]:
         """The problem and the estimator of a curve. With one curve, the name is optional."""
@@ -82,18 +97,29 @@ class Run:
         """The theory that one column of a curve is judged against, if it has one."""
         return as_theory(self.recorded(name)["theories"].get(column))
 
+    def metric_in_words(self, column: str = "risk") -> str:
+        """What a column measures, as an axis or a caption names it."""
+        problems = self.settings["problems"].values()
+        if column == "risk":
+            return "squared error on the target" if "joint_risk" in self.table else "squared error"
+        given = {str((each["settings"].get("metrics") or {}).get(column)) for each in problems}
+        names = {BUILT_IN_METRICS.get(each.partition("(")[0].strip().lower()) for each in given}
+        return (names.pop() if len(names) == 1 else None) or column
+
     def check_options(
         self,
         column: str = "risk",
         theory: Theories = None,
         window: Window | None = None,
         margin: float = MARGIN,
+        statistic: str = "mean",
     ) -> None:
         """Refuses options of `rate` that are wrong for every curve."""
         check_column(self.table, column)
         by_column(theory)
         check_window(window)
         checks.real("margin", margin, 0, above=True)
+        checks.one_of("statistic", statistic, CENTRES)
 
     def rate(self, name: str | None = None, *, column: str = "risk", **options: Any) -> Rate:
         """The rate of one column of a curve.
@@ -101,17 +127,19 @@ class Run:
         Args:
             name: The curve. With one curve it is optional.
             column: The column to fit. It is judged against its own theory, and never another's.
-            **options: `window`, `margin` and `theory`, as for `fit_rate`.
+            **options: `window`, `margin`, `theory` and `statistic`, as for `fit_rate`.
         """
         self.check_options(column, **options)
         problem, rows = self.settings["problems"][self.locate(name)[0]], self.rows(name)
         rate = fit_rate(rows, **{"theory": self.theory(name, column), **options}, column=column)
         low, high = options.get("window") or (None, None)
         sizes = [n for n in self.settings["sizes"] if (low or 0) <= n <= (high or math.inf)]
+        replicates = self.settings["replicates"]
+        finished = rows["n"].isin(sizes) & (rows["replicate"] < replicates)
         return dataclasses.replace(
             rate,
             ambient_theory=problem["ambient_theory"] if column == "risk" else None,
-            missing=len(sizes) * self.settings["replicates"] - int(rows["n"].isin(sizes).sum()),
+            missing=len(sizes) * replicates - int(finished.sum()),
             told=self.recorded(name).get("told"),
             reference_exponent=problem.get("minimax_exponent", problem["theory"]),
         )

@@ -4,16 +4,19 @@ A floor is a constant that the risk levels off at as n grows.
 """
 
 import dataclasses
+import math
 from typing import NamedTuple
 
 import numpy as np
+from scipy.special import stdtrit
 
-from dare.rates.slope import Curve, Estimate
+from dare.rates.slope import LEVEL, Curve, Estimate
 
 MIN_SIZES = 5
 """Each shape has three parameters, so this leaves two degrees of freedom."""
-FLOOR_STARTS = (0.01, 0.9)
-"""The fit of a floor is local, so it starts from a low and a high share of the least mean risk."""
+GAPS = np.geomspace(1e-9, 1, 28)
+"""The fit of a floor is local. It starts from the best floor that is one of these shares below the
+least risk; a loss that has all but reached its floor needs the smallest."""
 NEGLIGIBLE_FLOOR = 1e-3
 """As a share of the least mean risk. The optimiser approaches its bound of 0 without reaching it."""
 NEGLIGIBLE_LOG_POWER = 1e-6
@@ -29,7 +32,8 @@ class Shapes:
     Attributes:
         floor_exponent: a in the first shape.
         floor: e.
-        log_exponent: a in the second shape.
+        floor_factor: c.
+        log_exponent: a in the second shape, which needs every n above 1.
         log_power: b.
         preferred: `line` if neither e nor b differs from zero, `floor` or `log` if one fits
             significantly better than the other, and otherwise `undecided`.
@@ -37,6 +41,7 @@ class Shapes:
 
     floor_exponent: float
     floor: float
+    floor_factor: float
     floor_interval: Interval
     log_exponent: float
     log_power: float
@@ -50,85 +55,115 @@ class Shapes:
             "log": "The logarithmic factor fits better.",
             "undecided": "The data cannot tell them apart.",
         }[self.preferred]
-        return (
-            f"With a floor: n^{self.floor_exponent:.3f} + {self.floor:.3g}. With a logarithmic "
-            f"factor: n^{self.log_exponent:.3f} (log n)^{self.log_power:.2f}. {conclusion}"
-        )
+        floor = f"{self.floor:.4g} + {self.floor_factor:.3g} n^{self.floor_exponent:.3f}"
+        logarithm = f"n^{self.log_exponent:.3f} (log n)^{self.log_power:.2f}"
+        if math.isnan(self.log_power):
+            logarithm = "none, as it needs every n above 1"
+        return f"With a floor: {floor}. With a logarithmic factor: {logarithm}. {conclusion}"
 
 
-class _Statistics(NamedTuple):
-    """The parameters in `Shapes`, and the floor's residual sum of squares minus the logarithm's."""
+class _Fit(NamedTuple):
+    """A shape's factor c, its exponent a, and its third parameter, e or b.
 
-    floor_exponent: float
-    floor: float
-    log_exponent: float
-    log_power: float
-    rss_difference: float
+    Attributes:
+        rss: The residual sum of squares.
+        leverage: The third parameter's variance, for residuals of unit variance.
+    """
+
+    factor: float
+    exponent: float
+    third: float
+    rss: float
+    leverage: float
 
 
-def _fit_floor(log_n: np.ndarray, mean: np.ndarray) -> tuple[float, float, float]:
-    """a, e ≥ 0 and the residual sum of squares for log risk = log(c·nᵃ + e)."""
+def _last_leverage(jacobian: np.ndarray) -> float:
+    return float(np.sum(np.linalg.pinv(jacobian)[-1] ** 2))
+
+
+def _fit_floor(log_n: np.ndarray, risk: np.ndarray) -> _Fit:
+    """log risk = log(c·nᵃ + e), with e ≥ 0."""
     from scipy.optimize import least_squares
 
-    # Scaling the risks and centring log n keeps all three parameters of order one.
-    least_risk = mean.min()
-    relative_risk = mean / least_risk
-    centred = log_n - log_n.mean()
+    # Scaling the risks and centring log n keeps the parameters of order one.
+    least, centred = risk.min(), log_n - log_n.mean()
+    relative = risk / least
 
     def residuals(parameters: np.ndarray) -> np.ndarray:
         intercept, exponent, floor = parameters
-        return np.log(np.exp(intercept + exponent * centred) + floor) - np.log(relative_risk)
+        return np.log((np.exp(intercept + exponent * centred) + floor) / relative)
 
-    lower_bounds = [-np.inf, -np.inf, 0]
-    fits = []
-    for floor in FLOOR_STARTS:
-        exponent, intercept = np.polyfit(centred, np.log(relative_risk - floor), 1)
-        start = [intercept, exponent, floor]
-        fits.append(least_squares(residuals, start, bounds=(lower_bounds, np.inf)))
-    best = min(fits, key=lambda fit: fit.cost)
-    _, exponent, floor = best.x
-    return exponent, floor * least_risk, 2 * best.cost  # SciPy's cost is half the sum of squares.
+    def start(gap: float) -> np.ndarray:
+        above = relative - (1 - gap)
+        exponent, intercept = np.polyfit(centred, np.log(above), 1, w=above / relative)
+        return np.array([intercept, exponent, 1 - gap])
+
+    with np.errstate(over="ignore"):
+        first = min(map(start, GAPS), key=lambda each: np.sum(residuals(each) ** 2))
+        # The default test on the gradient would stop at once where all residuals are tiny.
+        bounds = [-np.inf, -np.inf, 0], np.inf
+        fit = least_squares(residuals, first, bounds=bounds, x_scale="jac", gtol=None)
+        intercept, exponent, floor = fit.x
+        factor = least * np.exp(intercept - exponent * log_n.mean())
+    leverage = _last_leverage(fit.jac) * least**2
+    return _Fit(factor, exponent, floor * least, float(fit.fun @ fit.fun), leverage)
 
 
-def _fit_log_factor(log_n: np.ndarray, mean: np.ndarray) -> tuple[float, float, float]:
-    """a, b and the residual sum of squares for log risk = log c + a log n + b log log n."""
+def _fit_log_factor(log_n: np.ndarray, risk: np.ndarray) -> _Fit:
+    """log risk = log c + a log n + b log log n."""
+    if log_n[0] <= 0:
+        return _Fit(*[math.nan] * 5)
     design = np.column_stack([np.ones_like(log_n), log_n, np.log(log_n)])
-    coefficients = np.linalg.lstsq(design, np.log(mean))[0]
-    _, exponent, power = coefficients
-    return exponent, power, np.sum((design @ coefficients - np.log(mean)) ** 2)
+    coefficients = np.linalg.lstsq(design, np.log(risk))[0]
+    intercept, exponent, power = coefficients
+    rss = np.sum((design @ coefficients - np.log(risk)) ** 2)
+    with np.errstate(over="ignore"):
+        return _Fit(np.exp(intercept), exponent, power, rss, _last_leverage(design))
 
 
-def _statistics(log_n: np.ndarray, mean: np.ndarray) -> _Statistics:
-    floor_exponent, floor, floor_rss = _fit_floor(log_n, mean)
-    log_exponent, log_power, log_rss = _fit_log_factor(log_n, mean)
-    return _Statistics(floor_exponent, floor, log_exponent, log_power, floor_rss - log_rss)
+def _uncertainty(curve: Curve, floor: _Fit, logarithm: _Fit) -> Estimate:
+    """e, b, and the floor's residual sum of squares minus the logarithm's, with their errors."""
+    log_n = np.log(curve.sizes)
+
+    def statistics(floor: _Fit, logarithm: _Fit) -> np.ndarray:
+        return np.array([floor.third, logarithm.third, floor.rss - logarithm.rss])
+
+    if curve.is_replicated:
+        return curve.jackknife(
+            lambda risk: statistics(_fit_floor(log_n, risk), _fit_log_factor(log_n, risk))
+        )
+    degrees_of_freedom = len(log_n) - 3
+    errors = [
+        math.sqrt(each.leverage * each.rss / degrees_of_freedom) for each in (floor, logarithm)
+    ]
+    # As in an F-test, one shape wins if the other's excess is over t² times its residual variance.
+    variance = min(floor.rss, logarithm.rss) / degrees_of_freedom
+    errors.append(variance * stdtrit(degrees_of_freedom, (1 + LEVEL) / 2))
+    return Estimate(statistics(floor, logarithm), np.array(errors), degrees_of_freedom)
 
 
 def fit_shapes(curve: Curve) -> Shapes:
-    """Fits both shapes to a curve with at least five sizes. Intervals need replicates."""
+    """Fits both shapes to a curve with at least five sizes."""
     log_n = np.log(curve.sizes)
-    estimate: Estimate = curve.jackknife(
-        lambda means: np.apply_along_axis(lambda mean: _statistics(log_n, mean), -1, means)
-    )
-    value = _Statistics._make(estimate.value.tolist())
-    low, high = (_Statistics._make(end.tolist()) for end in estimate.interval())
+    floor, logarithm = _fit_floor(log_n, curve.centre), _fit_log_factor(log_n, curve.centre)
+    ends = np.transpose(_uncertainty(curve, floor, logarithm).interval()).tolist()
+    (least_floor, most_floor), (least_power, most_power), (least_excess, most_excess) = ends
 
-    no_floor = low.floor <= NEGLIGIBLE_FLOOR * curve.mean.min()
-    no_log = low.log_power <= NEGLIGIBLE_LOG_POWER and high.log_power >= -NEGLIGIBLE_LOG_POWER
-    if no_floor and no_log:
+    has_floor = least_floor > NEGLIGIBLE_FLOOR * curve.centre.min()
+    has_log = least_power > NEGLIGIBLE_LOG_POWER or most_power < -NEGLIGIBLE_LOG_POWER
+    if not (has_floor or has_log):
         preferred = "line"
-    elif high.rss_difference < 0:
+    elif most_excess < 0 or math.isnan(logarithm.rss):
         preferred = "floor"
-    elif low.rss_difference > 0:
-        preferred = "log"
     else:
-        preferred = "undecided"
+        preferred = "log" if least_excess > 0 else "undecided"
     return Shapes(
-        floor_exponent=value.floor_exponent,
-        floor=value.floor,
-        floor_interval=(float(np.maximum(low.floor, 0)), high.floor),
-        log_exponent=value.log_exponent,
-        log_power=value.log_power,
-        log_power_interval=(low.log_power, high.log_power),
+        floor_exponent=float(floor.exponent),
+        floor=float(floor.third),
+        floor_factor=float(floor.factor),
+        floor_interval=(max(least_floor, 0), most_floor),
+        log_exponent=float(logarithm.exponent),
+        log_power=float(logarithm.third),
+        log_power_interval=(least_power, most_power),
         preferred=preferred,
     )

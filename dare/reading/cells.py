@@ -1,67 +1,122 @@
-"""Finds the table in a saved file, and reads its numbers in the file's own convention."""
+"""A file as a grid of text, indexed by the number of each row in the file."""
 
 import csv
 import io
 import itertools
-import math
-import re
-from collections.abc import Callable, Iterator, Sequence
+import warnings
+import zipfile
+from collections.abc import Iterator
 from pathlib import Path
 
 import pandas as pd
 
+from dare.core import checks
 from dare.core.checks import InputError
-from dare.reading import read_text
+from dare.reading import check_size, read_text
+from dare.reading.numbers import MARKS, is_number
 
-MAX_BYTES = 2**29
-SEPARATORS = ",;\t| "
-HEADER_WITHIN = 200
+SEPARATORS = "\t;|, "
+"""In order of preference. The later ones also occur inside numbers and labels."""
+HEAD = 200
+"""The separator and the header are sought in this many rows."""
+MAX_COLUMNS = 4096
+"""Every row is padded to the longest, so one line of prose must not set the width of a million."""
 
 
-def read_cells(path: Path, is_header: Callable[[Sequence[str]], bool]) -> tuple[pd.DataFrame, str]:
-    """The cells as text, indexed by their row in the file, and the separator.
+def read_cells(path: Path, sheet: str | None = None) -> tuple[pd.DataFrame, str]:
+    """The rows that are not empty, and the decimal marks that the format leaves possible."""
+    check_size(path, path.stat().st_size)
+    suffix = path.suffix.lower()
+    if sheet is not None and suffix != ".xlsx":
+        raise InputError(f"--sheet is for .xlsx files, and {path} is not one")
+    if suffix in (".xls", ".ods"):
+        raise InputError(f"{path} is a kind of spreadsheet that is not read; save it as .xlsx")
+    if suffix == ".xlsx":
+        grid, marks = _read_workbook(path, sheet)
+    elif suffix in (".parquet", ".pq"):
+        grid, marks = _read_parquet(path), "."
+    else:
+        grid, marks = _read_delimited(path)
+    grid = grid[(grid != "").any(axis=1)]
+    if grid.empty:
+        raise InputError(f"{path} is empty")
+    return grid, marks
 
-    The table starts at the first row that `is_header` accepts, or else at the widest early row.
-    """
-    if path.stat().st_size > MAX_BYTES:
-        raise InputError(
-            f"{path} is past the limit of {MAX_BYTES // 2**20} MB; keep only the risks"
-        )
-    if path.suffix.lower() in (".parquet", ".pq"):
-        return _read_parquet(path), ","
-    text = read_text(path)
-    if "\0" in text:
-        raise InputError(f"{path} holds a NUL character, so it is not plain text; save it as UTF-8")
-    try:
-        candidates = [
-            (
-                -is_header(row),
-                -len(row) * (separator != " " and not is_header(row)),
-                number,
-                separator,
-            )
-            for separator in SEPARATORS
-            for number, row in itertools.islice(_rows(text, separator), HEADER_WITHIN)
-        ]
-        if not candidates:
-            raise InputError(f"{path} is empty")
-        # A title can read like a header once it is split at its spaces.
-        *_, start, separator = min(candidates, key=lambda c: (c[0], c[3] == " ", c[1:3]))
-        (_, header), *rows = ((n, row) for n, row in _rows(text, separator) if n >= start)
-    except csv.Error as error:
-        raise InputError(f"{path} is not a table: {error}") from None
-    rows = [(n, row) for n, row in rows if row != header and not row[0].startswith("#")]
-    for number, row in rows:
-        if any(row[len(header) :]):
-            raise InputError(f"row {number} has {len(row)} cells, but the header has {len(header)}")
-    cells = [(row + [""] * len(header))[: len(header)] for _, row in rows]
-    return pd.DataFrame(cells, [number for number, _ in rows], header, dtype=object), separator
+
+def count_numbers(row: list[str]) -> int:
+    return sum(map(is_number, row))
 
 
 def _rows(text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
-    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
-    stripped = ([cell.strip() for cell in row] for row in reader)
-    return ((reader.line_num, row) for row in stripped if any(row))
+    """pandas would need the width in advance, and would not say which line a row came from."""
+    lines = io.StringIO(text.expandtabs(1) if separator == " " else text)
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+    return ((reader.line_num, [cell.strip() for cell in row]) for row in reader if row)
+
+
+def _separator(text: str) -> str:
+    """Among those that find rows of numbers, the one that leaves the fewest other cells in them."""
+    found = {}
+    for separator in SEPARATORS:
+        head = (row for _, row in itertools.islice(_rows(text[: 2**16], separator), HEAD))
+        found[separator] = [row for row in head if count_numbers(row) > 1]
+    most = max(map(len, found.values()))
+    if not most:
+        return max(SEPARATORS[:-1], key=text[: 2**16].count)
+
+    def words_per_row(separator: str) -> float:
+        rows = found[separator]
+        return sum(sum(map(bool, row)) - count_numbers(row) for row in rows) / len(rows)
+
+    # Splitting at spaces finds numbers in any table that is padded, so it is the last resort.
+    working = [separator for separator in SEPARATORS if 2 * len(found[separator]) > most]
+    return working[0] if working[0] != "," else min(working, key=words_per_row)
+
+
+def _read_delimited(path: Path) -> tuple[pd.DataFrame, str]:
+    text = read_text(path)
+    try:
+        separator = _separator(text)
+        rows = dict(_rows(text, separator))
+    except csv.Error as error:
+        raise InputError(f"{path} is not a table: {error}") from None
+    if max(map(len, rows.values()), default=0) > MAX_COLUMNS:
+        raise InputError(f"{path} is past the limit of {MAX_COLUMNS:,} columns")
+    grid = pd.DataFrame(list(rows.values()), list(rows), dtype=object).fillna("")
+    # Where commas separate cells, a decimal comma can only stand inside quotes.
+    return grid, "." if separator == "," and '"' not in text else MARKS
+
+
+def _as_text(table: pd.DataFrame) -> pd.DataFrame:
+    text = table.astype(object).map(lambda value: str(value).strip())
+    return text.astype(object).mask(table.isna(), "")
+
+
+def _read_workbook(path: Path, sheet: str | None) -> tuple[pd.DataFrame, str]:
+    try:
+        with zipfile.ZipFile(path) as archive, warnings.catch_warnings(action="ignore"):
+            check_size(path, sum(part.file_size for part in archive.infolist()))
+            sheets = pd.read_excel(
+                path, None, header=None, dtype=object, na_filter=False, engine="openpyxl"
+            )
+    except InputError:
+        raise
+    except (zipfile.BadZipFile, KeyError, ValueError, SyntaxError) as error:
+        raise InputError(f"{path} is not an Excel workbook: {error}") from None
+    grids = {name: _as_text(each).set_axis(each.index + 1) for name, each in sheets.items()}
+    if sheet is None:
+        tables = [
+            name
+            for name, grid in grids.items()
+            if any(count_numbers(row) > 1 for row in grid.head(HEAD).to_numpy().tolist())
+        ]
+        if len(tables) > 1:
+            raise InputError(f"{path} has tables on {', '.join(tables)}; choose one with --sheet")
+        sheet = (tables or list(grids))[0]
+    checks.one_of("sheet", sheet, grids)
+    # Cells that hold numbers were just written with a point. Only typed text can have a comma.
+    has_fractions = sheets[sheet].map(lambda value: isinstance(value, float)).any(axis=None)
+    return grids[sheet], "." if has_fractions else MARKS
 
 
 def _read_parquet(path: Path) -> pd.DataFrame:
@@ -71,48 +126,6 @@ def _read_parquet(path: Path) -> pd.DataFrame:
         raise InputError("Parquet needs pyarrow; install this project's extra 'parquet'") from None
     except ValueError as error:
         raise InputError(f"{path} is not a Parquet file: {error}") from None
-    table = table.reset_index(drop=not any(table.index.names)).dropna(how="all")
-    return table.astype(object).map(str).mask(table.isna(), "").set_axis(table.index + 1)
-
-
-def _pattern(decimal: str) -> re.Pattern[str]:
-    group = "[" + {".": ",", ",": "."}[decimal] + " '’\u00a0\u202f]"
-    point = re.escape(decimal)
-    whole = rf"(?:[1-9]\d{{0,2}}(?:{group}\d{{3}})+|\d+)"
-    return re.compile(rf"[+-]?(?:{whole}(?:{point}\d*)?|{point}\d+)(?:[eE][+-]?\d+)?")
-
-
-def to_numbers(cells: pd.Series, decimal: str) -> pd.Series:
-    """Floats, and NaN for cells that are not numbers with this decimal mark."""
-    pattern, other = _pattern(decimal), re.compile(rf"[^\deE+\-{decimal}]")
-
-    def parse(cell: str) -> float:
-        cell = cell.replace("−", "-")
-        return float(other.sub("", cell).replace(",", ".")) if pattern.fullmatch(cell) else math.nan
-
-    return cells.map({cell: parse(cell) for cell in cells.unique()}).astype(float)
-
-
-def read_numbers(sizes: pd.Series, risks: pd.Series, decimals: str) -> tuple[pd.Series, pd.Series]:
-    """Both columns, with the one of the marks in `decimals` under which all cells make sense."""
-    readings = []
-    for decimal in decimals:
-        n, risk = to_numbers(sizes, decimal), to_numbers(risks, decimal)
-        readings.append((n.where(n % 1 == 0), risk))
-    readings.sort(key=lambda reading: sum(column.isna().sum() for column in reading))
-    for cells, values, kind in zip(
-        (sizes, risks), readings[0], ("whole number", "number"), strict=True
-    ):
-        if values.isna().any():
-            row = values.index[values.isna()][0]
-            problem = f"{cells[row]!r}, not a {kind} like the others" if cells[row] else "missing"
-            raise InputError(f"row {row}: {cells.name} is {problem}")
-    if len(readings) > 1 and not any(column.isna().any() for column in readings[1]):
-        for cells, first, second in zip((sizes, risks), *readings, strict=True):
-            if (first != second).any():
-                row = first.index[first != second][0]
-                raise InputError(
-                    f"row {row}: {cells.name} {cells[row]!r} may mean {first[row]:g} or "
-                    f"{second[row]:g}; give the decimal mark with --decimal"
-                )
-    return readings[0]
+    table = table.reset_index(drop=not any(table.index.names))
+    rows = [list(map(str, table.columns)), *_as_text(table).to_numpy().tolist()]
+    return pd.DataFrame(rows, dtype=object)

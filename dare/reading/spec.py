@@ -21,7 +21,7 @@ from dare.sweeps import plan
 from dare.sweeps.plan import Experiment
 
 Table = dict[str, Any]
-NUMBERS = "sizes", "n_min", "n_max", "replicates", "seed"
+NUMBERS = "sizes", "n_min", "n_max", "replicates", "precision", "budget", "seed"
 SECTIONS = {"regression": ("problem", "estimator"), "adaptation": ("scenario", "method")}
 DEFAULTS = {
     "regression": (["holder"], plan.ESTIMATORS),
@@ -163,19 +163,18 @@ class Spec:
 
     def experiment(self) -> Experiment:
         sizes = self._sizes()
-        replicates, seed = (
-            self.numbers.get("replicates", plan.REPLICATES),
-            self.numbers.get("seed", 0),
-        )
-        checks.whole("replicates", replicates, 1, checks.MAX_REPLICATES)
+        replicates, precision, budget = map(self.numbers.get, ("replicates", "precision", "budget"))
+        if replicates is not None:
+            checks.whole("replicates", replicates, 1, checks.MAX_REPLICATES)
         counts = (
             sum(math.prod(map(len, _axes(t).values())) for t in part)
             for part in (self.problems, self.estimators)
         )
-        plan.check_grid(math.prod(counts) * len(sizes) * replicates)
+        plan.check_grid(math.prod(counts) * len(sizes) * (replicates or 1))
         problems = [each for table in self.problems for each in self._problems(table)]
         estimators = [each for table in self.estimators for each in self._estimators(table)]
-        return Experiment.of(list(dict.fromkeys(problems)), estimators, sizes, replicates, seed)
+        problems, seed = list(dict.fromkeys(problems)), self.numbers.get("seed", 0)
+        return Experiment.of(problems, estimators, sizes, replicates, seed, precision, budget)
 
     def _problems(self, table: Table) -> Iterator[Any]:
         for point, label in _labelled_grid(table):

@@ -1,157 +1,227 @@
 """Other people's tables of risks, split into curves."""
 
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import pandas as pd
 
 from dare.core import checks
 from dare.core.checks import InputError
-from dare.core.statuses import FLAWED
-from dare.rates.risks import require_positive
-from dare.reading import normal
-from dare.reading.cells import read_cells, read_numbers, to_numbers
+from dare.core.columns import LEADING
+from dare.reading import columns, normal
+from dare.reading.cells import read_cells
+from dare.reading.curves import blocks_are_curves, curve_columns
+from dare.reading.layout import Layout, find_table
+from dare.reading.numbers import MARKS, is_number, is_numeric, read_numbers
 
-NAMES = {
-    "n": "n sample_size samples size n_samples num_samples n_train train_size",
-    "risk": "risk mean_risk excess_risk test_risk mse test_mse error test_error loss test_loss",
-    "replicate": "replicate rep replication repetition repeat seed trial run",
-}
-CURVE_NAMES = (
-    "estimator method algorithm model kernel curve problem scenario beta β dim d noise sigma"
-)
-GOOD = "ok", "success", "done", "finished", "completed"
+MAX_CURVES = 2000
+"""Each curve takes some milliseconds, and more than this means that a wrong column names them."""
+
+
+class Reading(NamedTuple):
+    """The curves by name, the file's name for the risk of each, and how the file was read."""
+
+    curves: dict[str, pd.DataFrame]
+    risks: dict[str, str]
+    account: str
 
 
 def read_curves(
     path: str | os.PathLike[str],
     *,
     n: str | None = None,
-    risk: str | None = None,
+    risk: str | Sequence[str] | None = None,
     replicate: str | None = None,
     by: Sequence[str] | None = None,
     decimal: str | None = None,
+    wide: bool = False,
+    sheet: str | None = None,
 ) -> dict[str, pd.DataFrame]:
-    """The curves in a CSV, TSV or Parquet file, by name, each ready for `fit_rate`.
+    """The curves in a text table, a workbook or a Parquet file, by name, ready for `fit_rate`.
+
+    Rows are indexed by their numbers in the file. A cell that is no number is left as it is, so
+    that `fit_rate` refuses only its own curve, and only if it lies in the window.
 
     Args:
         path: The file.
-        n: The column of sample sizes, if it has none of the usual names. So for `risk` and `replicate`.
+        n: The column of sizes, by its name or its place from 1, if it has none of the usual names.
+        risk: The same for the risk. Several columns give a curve each.
+        replicate: The same for the replicates.
         by: The columns that name curves. By default they are found; an empty list means one curve.
         decimal: `.` or `,`, for a file whose numbers make sense with either.
+        wide: Every other column of numbers is a curve. With no column of sizes, each is a size.
+        sheet: The sheet of a workbook that has several tables.
     """
+    return read_table(
+        path, n=n, risk=risk, replicate=replicate, by=by, decimal=decimal, wide=wide, sheet=sheet
+    ).curves
+
+
+def read_table(
+    path: str | os.PathLike[str],
+    *,
+    n: str | None = None,
+    risk: str | Sequence[str] | None = None,
+    replicate: str | None = None,
+    by: Sequence[str] | None = None,
+    decimal: str | None = None,
+    wide: bool = False,
+    sheet: str | None = None,
+) -> Reading:
+    """`read_curves`, with what `dare fit` says about the file."""
     if decimal is not None:
-        checks.one_of("decimal mark", decimal, ".,")
-    given = {"n": n, "risk": risk, "replicate": replicate}
-    wanted = {role: [normal(name)] if name else NAMES[role].split() for role, name in given.items()}
+        checks.one_of("decimal mark", decimal, MARKS)
+    path = Path(path).expanduser()
+    grid, marks = read_cells(path, sheet)
+    wanted = [normal(n)] if n else columns.SIZES
+    layout = find_table(grid, lambda cell: columns.answers_to(cell, wanted), wide and not n)
+    cells = layout.cells
+    if cells.columns.has_duplicates:
+        raise InputError(f"two columns are named {cells.columns[cells.columns.duplicated()][0]!r}")
 
-    def is_header(row: Sequence[str]) -> bool:
-        return all(set(wanted[role]) & set(map(normal, row)) for role in ("n", "risk"))
+    size = columns.named(cells, n, "--n-column") if n else columns.size_column(cells)
+    if size is None and wide:
+        layout = _with_sizes_as_rows(layout)
+        cells, size, risk = layout.cells, "n", "risk"
+    if size is None:
+        raise columns.no_sizes(cells)
+    keys = [_key(layout, name) for name in by or ()]
+    risks = [columns.named(cells, name, "--risk-column") for name in _as_list(risk)]
+    free = cells.drop(columns=[size, *risks, *keys], errors="ignore")
+    if replicate:
+        replicate = columns.named(cells, replicate, "--replicate-column")
+    else:
+        replicate = columns.replicate_column(free)
+    status = columns.statuses(free)
+    roles = [replicate, None if status is None else status.name]
+    free = free.drop(columns=roles, errors="ignore")
+    if wide and not risks:
+        risks = [name for name in free if is_numeric(free[name]) and not _counts_rows(free[name])]
+    risks = risks or [columns.risk_column(free)]
+    free = free.drop(columns=risks, errors="ignore")
+    if len({size, replicate, *risks}) < len(risks) + 2:
+        raise InputError("the sizes, the risks and the replicates must be different columns")
 
-    cells, separator = read_cells(Path(path).expanduser(), is_header)
-    cells = cells.loc[:, [bool(name) for name in cells.columns]].rename(columns=normal)
-    columns = {
-        role: _find(cells, role, wanted[role], role != "replicate" or bool(replicate))
-        for role in given
+    numbers = read_numbers(cells[[size, *risks]], decimal or marks)
+    if by is None:
+        keys = _find_keys(layout, free, numbers[size], replicate)
+    table = pd.DataFrame({"n": numbers[size], "status": "ok" if status is None else status})
+    if replicate:
+        table["replicate"] = cells[replicate].mask(cells[replicate] == "")
+    labels = [_labels(cells[key] if key in cells else layout.blocks.rename(key)) for key in keys]
+    groups = table.groupby(labels or [pd.Series("", table.index)], sort=False)
+    if groups.ngroups * len(risks) > MAX_CURVES:
+        raise InputError(f"the table is past the limit of {MAX_CURVES:,} curves; give other --by")
+
+    curves, sources = {}, {}
+    for label, rows in groups:
+        for column in risks:
+            parts = [*label, column] if len(risks) > 1 else label
+            name = ", ".join(filter(None, parts)) or path.name.partition(".")[0] or path.name
+            if name in curves:
+                raise InputError(f"two curves would be named {name!r}; spell their labels apart")
+            curves[name] = rows.assign(
+                n=_values(rows["n"], cells[size]),
+                risk=_values(numbers[column][rows.index], cells[column]),
+            )
+            sources[name] = column
+    used: dict[str, list[Any]] = {
+        "n": [size],
+        "risk": risks,
+        "replicates": roles[:1],
+        "status": roles[1:],
+        "curves": keys,
     }
-    if cells.empty:
-        raise InputError(f"{path} has a header and no rows")
-    status = pd.Series(cells.get("status", "ok"), cells.index).str.casefold()
-    status = status.where(status.isin(FLAWED), status.isin(GOOD).map({True: "ok", False: "failed"}))
-    good = status != "failed"
-    if not good.any():
-        raise InputError(f"no row has the status 'ok'; the first has {cells['status'].iloc[0]!r}")
-    risks = cells[columns["risk"]].where(good, "1")
-    commas = any("," in cell for cell in risks)
-    decimals = decimal or ("." if separator == "," and not commas else ".,")
-    table = pd.DataFrame(
-        dict(zip(("n", "risk"), read_numbers(cells[columns["n"]], risks, decimals), strict=True))
-    )
-    require_positive(table, "n")
-    require_positive(table, "risk")
-    table = table.astype({"n": int}).assign(status=status)
-    if columns["replicate"]:
-        table["replicate"] = _labels(cells, columns["replicate"])
-
-    others = cells.drop(columns=[*filter(None, columns.values()), "status"], errors="ignore")
-    keys = (
-        _curve_columns(others, table)
-        if by is None
-        else [_find(cells, "by", [normal(name)], True) for name in by]
-    )
-    parts = [_labels(cells, key) for key in keys]
-    parts = [f"{part.name}=" + part if _is_numeric(part) else part for part in parts]
-    if not parts:
-        return {Path(path).stem: table}
-    return {", ".join(name): rows for name, rows in table.groupby(parts, sort=False)}
+    ignored = [name for name in free if name not in keys]
+    return Reading(curves, sources, _account(used, ignored, layout.skipped))
 
 
-def _find(cells: pd.DataFrame, role: str, names: list[str], required: bool) -> str:
-    """The column with the role's own name, or else the only one with another of its names."""
-    found = [name for name in cells.columns if name == names[0]]
-    found = found or [name for name in cells.columns if name in names]
-    option = "--by" if role == "by" else f"--{role}-column"
-    if len(found) > 1:
-        raise InputError(
-            f"the columns {', '.join(found)} could each be {role}; keep one, or use {option}"
-        )
-    if required and not found:
-        raise InputError(
-            f"there is no column {names[0]!r} among: {', '.join(cells.columns)[:300]}; "
-            f"name the right one with {option}"
-        )
-    return found[0] if found else ""
+def _as_list(names: str | Sequence[str] | None) -> list[str]:
+    return [names] if isinstance(names, str) else list(names or ())
 
 
-def _labels(cells: pd.DataFrame, column: str) -> pd.Series:
-    labels = cells[column]
-    if (labels == "").any():
-        raise InputError(f"row {labels.index[labels == ''][0]}: {column} is missing")
+def _key(layout: Layout, name: str) -> str:
+    is_block = name == "block" and not layout.blocks.empty
+    return name if is_block else columns.named(layout.cells, name, "--by")
+
+
+def _counts_rows(column: pd.Series) -> bool:
+    """Whether it is the index that pandas or R writes beside a table."""
+    counts = [str(k) for k in range(len(column) + 1)]
+    return column.tolist() in (counts[1:], counts[:-1])
+
+
+def _with_sizes_as_rows(layout: Layout) -> Layout:
+    """A table whose header has sizes such as 1000 or n=1000, with a row for each of its cells."""
+    cells = layout.cells
+    sizes = {name: re.sub(r"^[nN][\s=_]*", "", name) for name in cells}
+    sizes = {name: n for name, n in sizes.items() if is_number(n) and is_numeric(cells[name])}
+    sizes = {name: n for name, n in sizes.items() if not _counts_rows(cells[name])}
+    if len(sizes) < 2:
+        raise InputError("--wide needs a column of sizes, or sizes in the header; give --n-column")
+    labels = cells.drop(columns=list(sizes))
+    if {"n", "risk"} & set(labels):
+        raise InputError("with sizes in the header, no column may be named n or risk")
+    rows = pd.concat(labels.assign(n=n, risk=cells[name]) for name, n in sizes.items())
+    rows.index = pd.Index([f"{row}, column {name}" for name in sizes for row in cells.index])
+    blocks = layout.blocks
+    if not blocks.empty:
+        blocks = pd.concat([blocks] * len(sizes)).set_axis(rows.index)
+    return layout._replace(cells=rows, blocks=blocks)
+
+
+def _find_keys(
+    layout: Layout, free: pd.DataFrame, n: pd.Series, replicate: str | None
+) -> list[str]:
+    cells = layout.cells
+    if set(LEADING) <= set(cells):
+        # This is a sweep's own table, whose other columns are what the fits found.
+        return ["estimator", "problem"] if cells["problem"].nunique() > 1 else ["estimator"]
+    replicates = cells[replicate] if replicate else None
+    keys = curve_columns(free, n, replicates)
+    place = [*(cells[key] for key in keys), n, *([] if replicates is None else [replicates])]
+    if blocks_are_curves(layout.blocks, layout.titled, place, keys, replicates is not None):
+        keys.append("block")
+    return keys
+
+
+def _labels(labels: pd.Series) -> pd.Series:
+    """A column's part in the names of curves. A number alone would not say what it is."""
+    if (labels == "").any() and not is_numeric(labels) and _is_usual(labels.name):
+        raise InputError(f"row {(labels == '').idxmax()}: {labels.name} is missing")
     spellings = labels.drop_duplicates()
     if (clash := spellings.str.casefold().duplicated()).any():
-        row = spellings.index[clash][0]
+        row = clash.idxmax()
         raise InputError(
-            f"row {row}: {column} {labels[row]!r} differs from an earlier one only in letter case; "
-            "spell them alike, or further apart"
+            f"row {row}: {labels.name} {labels[row]!r} differs from an earlier one only in letter "
+            "case; spell them alike, or further apart"
         )
-    return labels
+    if not is_numeric(spellings):
+        return labels
+    return labels.map({text: f"{labels.name}={text or 'none'}" for text in spellings})
 
 
-def _is_numeric(cells: pd.Series) -> bool:
-    filled = cells[cells != ""]
-    return any(to_numbers(filled, decimal).notna().all() for decimal in ".,")
+def _is_usual(name: Any) -> bool:
+    """An empty method is a slip, but an empty kernel may be a method that has none."""
+    return normal(name) in ("estimator", "method", "algorithm", "model", "curve")
 
 
-def _curve_columns(others: pd.DataFrame, table: pd.DataFrame) -> list[str]:
-    """Columns with a usual name, and text that tells repeated rows apart. The rest is ambiguous."""
-    if others.columns.has_duplicates:
-        raise InputError(
-            f"two columns are named {others.columns[others.columns.duplicated()][0]!r}"
-        )
-    place = table.filter(["n", "replicate"])
+def _values(numbers: pd.Series, cells: pd.Series) -> pd.Series:
+    """The numbers, as integers if they all are, with the text of any cell that is not one."""
+    text = cells[numbers.index[numbers.isna()]]
+    if (text != "").any():
+        return numbers.astype(object).fillna(text[text != ""])
+    are_whole = ((numbers % 1 == 0) & (numbers.abs() < 2**53)).all()
+    return numbers.astype(int) if are_whole else numbers
 
-    def repeats(keys: list[str]) -> int:
-        return pd.concat([place, others[keys]], axis=1).duplicated().sum()
 
-    def splits(keys: list[str], name: str) -> bool:
-        """Whether the column cuts the curves into pieces that each still span several sizes."""
-        spans = table["n"].groupby([others[key] for key in (*keys, name)]).nunique()
-        before = len(others[keys].drop_duplicates()) if keys else 1
-        return len(spans) > before and (spans > 1).mean() > 0.5
-
-    keys = [name for name in others if name in CURVE_NAMES.split() and others[name].nunique() > 1]
-    for name in sorted(others, key=lambda name: _is_numeric(others[name])):
-        if name in keys or not splits(keys, name) or (keys and not repeats(keys)):
-            continue
-        numeric, separates = _is_numeric(others[name]), repeats([*keys, name]) < repeats(keys)
-        if separates and (not numeric or "replicate" in table):
-            keys.append(name)
-        elif separates or (not numeric and (others[name] != "").all()):
-            raise InputError(
-                f"the column {name!r} may or may not name curves; use --by {name} if it does, "
-                f"--replicate-column {name} if it names replicates, or else --by none"
-            )
-    if not keys:
-        keys = [name for name in others if name in CURVE_NAMES.split() and others[name].iloc[0]][:1]
-    return [name for name in others if name in keys]
+def _account(used: dict[str, list[Any]], ignored: list[str], skipped: list[int]) -> str:
+    roles = [f"{role} from {', '.join(names)}" for role, names in used.items() if any(names)]
+    lines = [f"Read {'; '.join(roles)}.", f"Ignored columns: {', '.join(ignored) or 'none'}."]
+    if skipped:
+        listed = ", ".join(map(str, skipped[:10])) + (", …" if len(skipped) > 10 else "")
+        lines.append(f"Skipped as comments or titles: rows {listed}.")
+    return " ".join(lines)

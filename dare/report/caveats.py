@@ -6,6 +6,7 @@ from typing import Any
 
 from dare.core.hints import ASSUMED_BETA
 from dare.rates.run import Run
+from dare.report.tables import Summary
 
 SYMBOLS = {"beta": "β", "dim": "d_g", "features": "g₀", "target_labels": "some target labels"}
 
@@ -13,7 +14,20 @@ SYMBOLS = {"beta": "β", "dim": "d_g", "features": "g₀", "target_labels": "som
 def caveats(run: Run) -> list[str]:
     """One sentence for each thing."""
     lines = [f"Unfinished: {run.missing} fits have not been run."] if run.missing else []
-    return [*lines, *what_was_told(run), *on_problems(run), *_on_fits(run)]
+    return [*lines, *_on_precision(run), *what_was_told(run), *on_problems(run), *_on_fits(run)]
+
+
+def _on_precision(run: Run) -> list[str]:
+    if (precision := run.precision) is None:
+        return []
+    rates = Summary.of_run(run).rates
+    if not (wide := [name for name, rate in rates.items() if precision.shortfalls(rate).max() > 1]):
+        return []
+    return [
+        f"The precision ±{precision.half_width:g} was not reached, for the slope or for its tail: "
+        f"{'; '.join(wide)}. Unless the run was stopped or fits failed, the budget of "
+        f"{precision.budget} replicates ran out; resume with a larger one."
+    ]
 
 
 def what_was_told(run: Run) -> list[str]:

@@ -2,7 +2,10 @@
 
 import base64
 import io
-from collections.abc import Mapping
+import math
+import textwrap
+import warnings
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import matplotlib
@@ -13,10 +16,14 @@ from matplotlib.figure import Figure
 
 from dare.rates.rate import MARGIN, Rate
 from dare.rates.run import Run
+from dare.report.fonts import cover_letters
+from dare.report.markup import one_line, signed
 from dare.report.tables import Summary
 
 COLUMN, PAGE = 3.4, 7.0
 """Figure widths in inches."""
+LINE = 52
+"""The characters of a title or a legend that fit across a column."""
 COLOURS = "#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"
 """Okabe and Ito's palette. Markers repeat the distinction, so that it survives in grey."""
 MARKERS = "os^DvP*Xh"
@@ -49,7 +56,14 @@ def style(index: int) -> dict[str, Any]:
 
 def literal(text: str) -> str:
     """A user's label, which must not be read as mathematics or hidden for a leading underscore."""
-    return ("\N{ZERO WIDTH SPACE}" if text.startswith("_") else "") + text.replace("$", r"\$")
+    return ("\N{ZERO WIDTH SPACE}" if text.startswith("_") else "") + one_line(text).replace(
+        "$", r"\$"
+    )
+
+
+def set_title(ax: Axes, title: str) -> None:
+    ax.set_title(textwrap.fill(literal(title), LINE))
+    cover_letters(ax.title)
 
 
 def axes_or_new(ax: Axes | None) -> Axes:
@@ -66,7 +80,7 @@ def legend_below(ax: Axes, columns: int = 1) -> None:
         0, -3.9 * matplotlib.rcParams["font.size"] / 72, ax.figure.dpi_scale_trans
     )
     place = {"bbox_to_anchor": (0.5, 0), "bbox_transform": ax.transAxes + lower}
-    ax.legend(
+    legend = ax.legend(
         loc="upper center",
         frameon=False,
         ncols=columns,
@@ -75,71 +89,99 @@ def legend_below(ax: Axes, columns: int = 1) -> None:
         handletextpad=0.4,
         **place,
     )
+    cover_letters(legend)
 
 
 def log_axes(ax: Axes, ylabel: str) -> None:
     ax.set_xscale("log", base=2)
     ax.set(yscale="log", xlabel="sample size $n$", ylabel=ylabel)
+    cover_letters(ax.yaxis.label)
 
 
-def plot_rates(rates: Mapping[str, Rate], ax: Axes | None = None, *, ylabel: str = "risk") -> Axes:
-    """Mean risks with pointwise 95% bands and fitted lines, the theory's slope and benchmarks."""
+def plot_rates(
+    rates: Mapping[str, Rate], ax: Axes | None = None, *, ylabel: str = "risk", title: str = ""
+) -> Axes:
+    """Risks with pointwise 95% bands, and in each curve's colour its judged fit and its theory."""
     ax = axes_or_new(ax)
     for index, (name, rate) in enumerate(rates.items()):
-        sizes, look = np.array(rate.sizes), style(index)
-        with np.errstate(divide="ignore", invalid="ignore"):
-            low, high = rate.curve.jackknife(np.log).interval()
-        ax.fill_between(
-            sizes, np.exp(low), np.exp(high), color=look["color"], alpha=0.2, linewidth=0
-        )
-        failed = f", {rate.failed} failed" if rate.failed else ""
-        half = (rate.interval[1] - rate.interval[0]) / 2
-        error = rf" \pm {half:.3f}" if np.isfinite(half) else ""
-        label = f"{literal(name)}: ${rate.slope:.3f}{error}${failed}"
-        ax.plot(sizes, rate.mean_risk, linestyle="none", label=label, **look)
-        ax.plot(sizes, _line(rate, rate.slope), color=look["color"], linewidth=1)
+        look, judged = style(index), rate.judged
+        _points(ax, rate, np.ones(1), _label(name, rate), look | {"linestyle": "none"})
+        log_n = np.log(judged.sizes)
+        middle = np.log(rate.fitted_risk[-len(log_n) :]).mean()
+        fit = middle + judged.slope * (log_n - log_n.mean())
+        ax.plot(judged.sizes, np.exp(fit), color=look["color"], linewidth=1)
+        if rate.theory is not None:
+            # The theory fixes only a slope, so its line starts where the fit does.
+            shape = rate.theory * log_n + (rate.log_power * np.log(log_n) if rate.log_power else 0)
+            line = np.exp(fit[0] + shape - shape[0])
+            ax.plot(judged.sizes, line, "--", color=look["color"], linewidth=0.8)
     _guides(ax, list(rates.values()))
-    log_axes(ax, f"mean {literal(ylabel)}")
+    statistic = next((rate.statistic for rate in rates.values()), "mean")
+    has_statistic = ylabel.lower().startswith(statistic)
+    log_axes(ax, literal(ylabel if has_statistic else f"{statistic} {ylabel}"))
+    set_title(ax, title)
     if rates:
-        legend_below(ax, 2 if len(rates) > 1 and max(map(len, rates)) < 8 else 1)
+        legend_below(ax)
     return ax
 
 
-def _line(rate: Rate, exponent: float, log_power: float = 0.0) -> np.ndarray:
-    """n^exponent · (log n)^log_power, through the centre of the curve."""
-    log_n = np.log(rate.sizes)
-    shape = exponent * log_n + (log_power * np.log(log_n) if log_power else 0)
-    return np.exp(np.log(rate.mean_risk).mean() + shape - shape.mean())
+def _points(ax: Axes, rate: Rate, unit: np.ndarray, label: str, look: dict[str, Any]) -> None:
+    low, high = np.exp(rate.curve.logarithms().interval()) / unit
+    ax.fill_between(rate.sizes, low, high, color=look["color"], alpha=0.2, linewidth=0)
+    ax.plot(rate.sizes, rate.fitted_risk / unit, label=label, **look)
 
 
-def _theory_label(rate: Rate) -> str:
-    if not rate.log_power:
-        return f"theory: ${rate.theory:.3f}$"
-    return rf"theory: $n^{{{rate.theory:.3f}}} (\log n)^{{{rate.log_power:.3g}}}$"
+def _label(name: str, rate: Rate) -> str:
+    """It has no mathematics, which would keep matplotlib from using a second font for the name."""
+    judged = rate.judged
+    error = f" ± {judged.half_width:.3f}" if math.isfinite(judged.half_width) else ""
+    slopes = f"{rate.slope:.3f}, tail " * rate.bends + f"{judged.slope:.3f}{error}"
+    parts = [f"{literal(name)}: {signed(slopes)}"]
+    parts += [f"{rate.failed} failed"] if rate.failed else []
+    if rate.theory is not None:
+        logarithm = f" with (log n)^{rate.log_power:.3g}" if rate.log_power else ""
+        parts.append(signed(f"{rate.verdict} (theory {rate.theory:.3f}{logarithm})"))
+    return (", " if len(", ".join(parts)) <= LINE + 4 else ",\n").join(parts)
 
 
 def _guides(ax: Axes, rates: list[Rate]) -> None:
-    """Each guide once. The theory fixes only a slope, so it is drawn through its lowest curve."""
-    drawn: set[Any] = set()
-    labelled: set[str] = set()
-    for rate in sorted(rates, key=lambda rate: rate.mean_risk[-1]):
-        guides: list[tuple[str, Any, Any, str]] = [
-            ("best linear predictor", rate.reference, rate.reference, ":"),
-            ("lower bound", rate.floor, rate.floor, "-."),
-        ]
-        if rate.theory is not None and rate.floor is None:
-            line = _line(rate, rate.theory, rate.log_power)
-            guides.append((_theory_label(rate), None, line, "--"))
+    """The lines that curves share, each once."""
+    guides: dict[tuple[str, str], tuple[Any, Any, Any]] = {}
+    for rate in rates:
+        if rate.theory is not None:
+            guides["theory, in its curve's colour", ""] = [], [], "--"
+        if rate.reference is not None:
+            guides["reference", str(rate.reference)] = rate.sizes, rate.reference, ":"
+        if rate.floor is not None:
+            guides["lower bound", str(rate.floor)] = rate.sizes, rate.floor, "-."
         if rate.ambient_theory is not None and rate.reference is not None:
-            line = _line(rate, rate.ambient_theory)
-            label = f"theory for $d$: ${rate.ambient_theory:.3f}$"
-            guides.append((label, None, line * max(r.mean_risk[0] for r in rates) / line[0], "-."))
-        for label, identity, values, dashes in guides:
-            if values is not None and (key := (label, str(identity))) not in drawn:
-                shown = None if label in labelled else label
-                ax.plot(rate.sizes, values, dashes, color="0.2", linewidth=0.9, label=shown)
-                drawn.add(key)
-                labelled.add(label)
+            top = max(each.fitted_risk[0] for each in rates)
+            line = top * (np.array(rate.sizes) / rate.sizes[0]) ** rate.ambient_theory
+            label = signed(f"theory for all d inputs: {rate.ambient_theory:.3f}")
+            guides[label, ""] = rate.sizes, line, "-."
+    labelled = set()
+    for (label, _), guide in guides.items():
+        ax.plot(*guide, color="0.2", linewidth=0.9, label=None if label in labelled else label)
+        labelled.add(label)
+
+
+def plot_multiples(
+    rates: Mapping[str, Rate], ax: Axes | None = None, *, ylabel: str = "risk", title: str = ""
+) -> Axes:
+    """Risks over the reference. A curve that keeps the reference's rate is level."""
+    ax = axes_or_new(ax)
+    for index, (name, rate) in enumerate(rates.items()):
+        if rate.reference is not None:
+            label = f"{literal(name)}: {rate.verdict}"
+            _points(ax, rate, np.array(rate.reference), label, style(index) | {"linestyle": "-"})
+    ax.axhline(1, color="0.2", linestyle=":", linewidth=0.9, label="reference")
+    log_axes(ax, f"{literal(ylabel)} / reference")
+    if ax.get_ylim()[1] < 4 * ax.get_ylim()[0]:
+        # A logarithmic axis has hardly any ticks over so short a range.
+        ax.set_yscale("linear")
+    set_title(ax, title)
+    legend_below(ax)
+    return ax
 
 
 TERMS = {
@@ -165,41 +207,26 @@ def plot_terms(
 
 
 def plot_atlas(result: Run, ax: Axes | None = None) -> Axes:
-    """Measured against predicted slopes, with 95% intervals. The band is the margin."""
+    """Judged slopes against the predicted ones, with 95% intervals. The band is the margin."""
     ax, rates = axes_or_new(ax), Summary.of_run(result).rates
     owners = {
         name: result.locate(name)[1] for name, rate in rates.items() if rate.theory is not None
     }
-    theories = [rates[name].predicted_slope or 0 for name in owners]
+    theories = [rates[name].judged.predicted or 0 for name in owners]
     span = np.array([min(theories) - 0.06, max(theories) + 0.06])
     ax.fill_between(span, span - MARGIN, span + MARGIN, color="0.9", linewidth=0)
-    ax.plot(span, span, "--", color="0.2", linewidth=0.9, label=rf"theory $\pm {MARGIN}$")
+    ax.plot(span, span, "--", color="0.2", linewidth=0.9, label=f"predicted ± {MARGIN}")
     for index, estimator in enumerate(dict.fromkeys(owners.values())):
         own = [rates[name] for name in owners if owners[name] == estimator]
-        x = np.array([rate.predicted_slope for rate in own]) + 0.005 * (index - 0.5)
-        errors = [(rate.interval[1] - rate.interval[0]) / 2 for rate in own]
+        x = np.array([rate.judged.predicted for rate in own]) + 0.005 * (index - 0.5)
+        y, errors = np.transpose([(rate.judged.slope, rate.judged.half_width) for rate in own])
         label = literal(estimator) + (", some failed" if any(rate.failed for rate in own) else "")
-        ax.errorbar(
-            x, [rate.slope for rate in own], errors, linestyle="none", label=label, **style(index)
-        )
-    for rate in (rates[name] for name in owners if rates[name].ambient_theory is not None):
-        place = rate.predicted_slope or 0, rate.slope
-        ax.annotate(
-            "$d_g < d$", place, (7, 0), textcoords="offset points", va="center", fontsize="x-small"
-        )
-    references = {
-        (rates[name].predicted_slope, rates[name].reference_slope)
-        for name in owners
-        if rates[name].reference
-    }
-    if references:
-        ax.plot(
-            *zip(*references, strict=True),
-            "_",
-            color="0.2",
-            markersize=9,
-            label="best linear predictor",
-        )
+        ax.errorbar(x, y, errors, linestyle="none", label=label, **style(index))
+    for rate in map(rates.__getitem__, owners):
+        marks = ["$d_g < d$"] * (rate.ambient_theory is not None) + ["tail"] * rate.bends
+        place = rate.judged.predicted or 0, rate.judged.slope
+        beside: dict[str, Any] = {"textcoords": "offset points", "va": "center"}
+        ax.annotate(", ".join(marks), place, (7, 0), fontsize="x-small", **beside)
     ax.set(xlabel="predicted slope", ylabel="measured slope")
     legend_below(ax, 2)
     return ax
@@ -208,25 +235,34 @@ def plot_atlas(result: Run, ax: Axes | None = None) -> Axes:
 def render(figure: Figure, suffix: str) -> bytes:
     """A PNG or a PDF, which holds no date, so that equal figures give equal files."""
     buffer = io.BytesIO()
-    with matplotlib.rc_context(PAPER):
+    with matplotlib.rc_context(PAPER), warnings.catch_warnings():
+        # `cover_letters` has said this once, with a remedy.
+        warnings.filterwarnings("ignore", "Glyph .* missing from")
         figure.savefig(
             buffer, format=suffix, metadata={"CreationDate": None} if suffix == "pdf" else None
         )
     return buffer.getvalue()
 
 
-def rates_figure(rates: Mapping[str, Rate], ylabel: str = "risk") -> Figure:
-    """`plot_rates` in the paper's style: a column wide, or a page wide for long names."""
-    width = COLUMN if max(map(len, rates), default=0) < 28 else PAGE
+def panels_figure(summary: Summary, plot: Callable[..., Axes] = plot_rates) -> Figure:
+    """`plot_rates` or `plot_multiples` in the paper's style, with a panel for each problem."""
+    panels = summary.panels()
+    columns = min(len(panels), 2)
+    rows = -(-len(panels) // columns)
+    longest = max(len(name) for rates in panels.values() for name in rates)
+    curves = min(max(map(len, panels.values())), 200)
+    size = columns * (COLUMN if longest < 32 else PAGE), rows * (3.1 + 0.2 * curves)
     with matplotlib.rc_context(PAPER):
-        figure = Figure((width, 2.9 + 0.14 * min(len(rates), 200)), layout="constrained")
-        plot_rates(rates, figure.subplots(), ylabel=ylabel)
+        figure = Figure(size, layout="constrained")
+        for place, (problem, rates) in enumerate(panels.items(), 1):
+            ax = figure.add_subplot(rows, columns, place)
+            plot(rates, ax, ylabel=summary.metric, title=problem)
     return figure
 
 
-def inline_image(rates: Mapping[str, Rate], ylabel: str = "risk") -> str:
+def inline_image(summary: Summary) -> str:
     """The figure as an HTML element."""
-    figure = rates_figure(rates, ylabel)
+    figure = panels_figure(summary)
     encoded = base64.b64encode(render(figure, "png")).decode()
     width = round(130 * figure.get_figwidth())
     return f'<img alt="Risk against n" width="{width}" src="data:image/png;base64,{encoded}">'

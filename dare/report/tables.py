@@ -5,7 +5,6 @@ import functools
 import html
 import json
 import math
-import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -14,40 +13,33 @@ import pandas as pd
 from dare.core.checks import InputError
 from dare.rates.rate import Rate
 from dare.rates.run import Run
+from dare.report.markup import latex_table, markdown_table, plain_table, signed
+from dare.report.means import RiskTable
 
-FORMULA_SIGNS = tuple("=+-@\t\r")
-LATEX = {
-    **{character: "\\" + character for character in "&%$#_{}"},
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    "|": r"\textbar{}",
-    "[": "{[}",
-    "*": "{*}",
-    "β": r"$\beta$",
-    "σ": r"$\sigma$",
-    "λ": r"$\lambda$",
-    "−": "$-$",
-    "\n": " ",
-}
-
-
-def csv_text(table: pd.DataFrame) -> str:
-    """A table as CSV. Text that a spreadsheet would run as a formula gets a leading quote."""
-    text = table.select_dtypes(exclude=["number", "bool"]).astype(object)
-    safe = text.map(lambda v: f"'{v}" if isinstance(v, str) and v.startswith(FORMULA_SIGNS) else v)
-    return table.assign(**safe).to_csv(index=False, lineterminator="\n")
+FIELDS = (
+    *("slope", "interval", "theory", "verdict", "sizes", "mean_risk", "local_slopes"),
+    *("ambient_theory", "reference", "reference_slope", "floor", "failed", "flawed", "missing"),
+    *("cause", "log_power", "predicted_slope", "told", "notes", "judged_against", "comparison"),
+    *("bends", "tail", "judged", "reconciling_log_power", "heavy", "statistic", "fitted_risk"),
+    *("standard_errors", "replicates"),
+)
+"""The attributes of a `Rate` that `--json` prints."""
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Summary:
-    """The rates of several curves, by name, and for each curve that has none, why."""
+    """The rates of several curves, by name, and for each curve that has none, why.
+
+    Attributes:
+        metric: What the column measures, in words.
+        places: The problem and the estimator of each curve.
+    """
 
     rates: dict[str, Rate]
     unfitted: dict[str, str] = dataclasses.field(default_factory=dict)
     column: str = "risk"
+    metric: str = "risk"
+    places: Mapping[str, tuple[str, str]] = dataclasses.field(default_factory=dict)
 
     @staticmethod
     def of_run(run: Run, *, column: str = "risk", **options: Any) -> "Summary":
@@ -56,7 +48,8 @@ class Summary:
         fits = {
             name: functools.partial(run.rate, name, column=column, **options) for name in run.curves
         }
-        return Summary.of(fits, column)
+        summary, metric = Summary.of(fits, column), run.metric_in_words(column)
+        return dataclasses.replace(summary, metric=metric, places=run.curves)
 
     @staticmethod
     def of(fits: Mapping[str, Callable[[], Rate]], column: str = "risk") -> "Summary":
@@ -68,20 +61,37 @@ class Summary:
                 summary.unfitted[name] = str(error)
         return summary
 
+    def panels(self) -> dict[str, dict[str, Rate]]:
+        """The rates of each problem, by estimator."""
+        panels: dict[str, dict[str, Rate]] = {}
+        for name, rate in self.rates.items():
+            problem, estimator = self.places.get(name, ("", name))
+            panels.setdefault(problem, {})[estimator] = rate
+        return panels
+
+    def risk_table(self) -> RiskTable:
+        """The mean and its standard error by n and estimator, to print or to export."""
+        return RiskTable(self.panels(), self.metric, list(self.unfitted))
+
     def cells(self) -> list[list[str]]:
         """The header and a row per curve. Columns that no curve fills are left out."""
 
         def number(value: float | None) -> str:
             return "" if value is None or math.isnan(value) else f"{value:.3f}"
 
-        slope = "slope" if self.column == "risk" else f"slope of {self.column}"
+        def interval(ends: tuple[float, float]) -> str:
+            return "[{:.3f}, {:.3f}]".format(*ends) if number(ends[0]) else ""
+
+        of_medians = any(rate.statistic == "median" for rate in self.rates.values())
+        fitted = ["median"] * of_medians + [self.column] * (self.column != "risk")
+        slope = " ".join(["slope of", *fitted]) if fitted else "slope"
         rows = [
             {
                 "curve": name,
                 slope: number(rate.slope),
-                "95% interval": "[{:.3f}, {:.3f}]".format(*rate.interval)
-                if number(rate.interval[0])
-                else "",
+                "95% interval": interval(rate.interval),
+                "tail": number(rate.tail.slope) if rate.bends else "",
+                "tail's interval": interval(rate.tail.interval) if rate.bends else "",
                 "theory": number(rate.theory),
                 "log power": number(rate.log_power or None),
                 "over these n": number(rate.predicted_slope if rate.log_power else None),
@@ -104,7 +114,7 @@ class Summary:
         for name, rate in self.rates.items():
             multiples = [f" {m:.2f}×" for m in rate.multiples or ()] or [""] * len(rate.sizes)
             slopes = [" " * 8, *(f" ({slope:+.2f})" for slope in rate.local_slopes)]
-            entries = zip(rate.sizes, rate.mean_risk, multiples, slopes, strict=True)
+            entries = zip(rate.sizes, rate.fitted_risk, multiples, slopes, strict=True)
             columns[name] = {n: f"{risk:.3e}{times}{slope}" for n, risk, times, slope in entries}
         sizes = sorted({n for column in columns.values() for n in column})
         rows = ([f"{n:.12g}", *(column.get(n, "") for column in columns.values())] for n in sizes)
@@ -131,48 +141,23 @@ class Summary:
 
     def records(self) -> list[dict[str, Any]]:
         """An object per curve, as `--json` prints it."""
-        fields = "slope", "interval", "theory", "verdict", "sizes", "mean_risk", "local_slopes"
-        fields_too = (
-            "ambient_theory",
-            "reference",
-            "reference_slope",
-            "floor",
-            "failed",
-            "flawed",
-            "missing",
-            "cause",
-            "log_power",
-            "predicted_slope",
-            "told",
-            "notes",
-        )
         records = [
-            {"estimator": name, **{key: getattr(rate, key) for key in (*fields, *fields_too)}}
+            {"estimator": name, **{key: getattr(rate, key) for key in FIELDS}}
             for name, rate in self.rates.items()
         ]
-        empty = dict.fromkeys((*fields, *fields_too)) | {"verdict": "inconclusive"}
+        empty = dict.fromkeys(FIELDS) | {"verdict": "inconclusive"}
         records += [
             {"estimator": name, **empty, "notes": [why]} for name, why in self.unfitted.items()
         ]
-        return json.loads(json.dumps(records), parse_constant=lambda _: None)
+        return json.loads(json.dumps(records, default=vars), parse_constant=lambda _: None)
 
     def markdown(self, remarks: Iterable[str] = ()) -> str:
-        header, *rows = ([_markdown(cell) for cell in row] for row in self.cells())
-        lines = (f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
-        notes = (f"\n{_markdown(note)}" for note in [*self.notes(), *remarks])
-        return "\n".join([*lines, *notes]) + "\n"
+        return markdown_table(self.cells(), [*self.notes(), *remarks])
 
     def latex(self) -> str:
         """A `tabular` that needs no package."""
-
-        def line(row: list[str]) -> str:
-            signed = [row[0], *(re.sub(r"-(?=\d)", "−", cell) for cell in row[1:])]
-            return " & ".join(cell.translate(str.maketrans(LATEX)) for cell in signed) + r" \\"
-
         header, *rows = self.cells()
-        begin = rf"\begin{{tabular}}{{l{'r' * (len(header) - 1)}}}"
-        body = [r"\hline", line(header), r"\hline", *map(line, rows), r"\hline"]
-        return "\n".join([begin, *body, r"\end{tabular}"]) + "\n"
+        return latex_table([header, *([name, *map(signed, rest)] for name, *rest in rows)])
 
     def html(self, remarks: Iterable[str] = ()) -> str:
         header, *rows = self.cells()
@@ -181,24 +166,6 @@ class Summary:
         return f'<div class="tex2jax_ignore mathjax_ignore">{table}{notes}</div>'
 
     _repr_html_ = html
-
-
-def _markdown(text: str) -> str:
-    return re.sub(r"([\\`*_|$<>&~#]|\](?=[(\[:]))", r"\\\1", " ".join(text.split()))
-
-
-def plain_table(cells: list[list[str]]) -> str:
-    """Aligned columns: the first to the left and the others to the right."""
-    cells = [[re.sub(r"[\x00-\x1f\x7f]", " ", cell) for cell in row] for row in cells]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    lines = (
-        "  ".join(
-            c.rjust(w) if i else c.ljust(w)
-            for i, (c, w) in enumerate(zip(row, widths, strict=True))
-        )
-        for row in [cells[0], ["-" * width for width in widths], *cells[1:]]
-    )
-    return "\n".join(line.rstrip() for line in lines)
 
 
 TERMS = {

@@ -19,6 +19,12 @@ def range_of(values: pd.Series, digits: int = 6) -> str:
     return str(ends[0]) if ends[0] == ends[1] else f"{ends[0]} to {ends[1]}"
 
 
+def by_size(rows: pd.DataFrame, column: str, digits: int = 6) -> str:
+    """A column's value or range at each size in turn, or once if it is the same throughout."""
+    ranges = [range_of(values, digits) for _, values in rows[column].dropna().groupby(rows["n"])]
+    return ranges[0] if len(set(ranges)) == 1 else ", ".join(ranges)
+
+
 def how_they_were_fitted(run: Run) -> list[str]:
     """A few sentences for each trained network, and one for a sieve with a lattice."""
     sentences = []
@@ -60,18 +66,20 @@ def _training(name: str, settings: Mapping[str, Any], rows: pd.DataFrame) -> str
     what = "one network"
     if "networks" in rows and rows["networks"].max() > 1:
         what = f"the mean of {range_of(rows['networks'])} networks"
-    if "width" in rows:
-        what += f" of width {range_of(rows['width'])}"
-    optimiser = "the given optimiser"
+    if "width" in rows and "depth" in rows:
+        what += f" with {range_of(rows['depth'])} hidden layers of width {range_of(rows['width'])}"
+    optimiser = "that optimiser"
     if "learning_rate" in rows:
         optimiser = f"AdamW, at a peak rate of {range_of(rows['learning_rate'], 2)}"
     stopping = "The last step was kept."
     if settings["validation"]:
         stopping = "The stopping time was chosen on held-out rows, another fold for each network"
         stopping += "." if settings["optimizer"] else ", and training then finished on all rows."
+    medians = ", ".join(f"{steps:.0f}" for steps in rows.groupby("n")["steps"].median())
     return (
         f"Each fit of {name} was {what}, with every weight trained for {range_of(rows['steps'])} "
-        f"minibatch steps of {optimiser}. {stopping}"
+        f"minibatch steps of {optimiser}; the median steps at the successive sizes were {medians}. "
+        f"{stopping}"
     )
 
 

@@ -146,7 +146,9 @@ def _change(before: pd.Series, after: pd.Series, what: str) -> Change:
     pairs = pd.concat([before, after], axis=1, join="inner")
     if pairs.isna().any(axis=None):
         return Change(math.nan, (math.nan, math.nan), what)
-    estimate = Curve.of(pairs).jackknife(lambda mean: np.log(mean[..., 1] / mean[..., 0]))
+    # The two columns stand in for two sizes of a curve.
+    fits = pairs.set_axis([1, 2], axis=1).melt(var_name="n", ignore_index=False).reset_index()
+    estimate = Curve.of(fits).contrast(np.array([-1.0, 1.0]))
     low, high = np.exp(estimate.interval())
     return Change(float(np.exp(estimate.value)), (float(low), float(high)), what)
 
@@ -204,13 +206,14 @@ def diagnose_rate(
         parts = bias_variance(problem, estimator, n=n, replicates=replicates, seed=seed)
         if rate.stalls and not helping and (fewer := n // 4) >= rate.sizes[0]:
             earlier = bias_variance(problem, estimator, n=fewer, replicates=replicates, seed=seed)
-    slow = rate.predicted_slope is not None and rate.slope > rate.predicted_slope + rate.margin
+    judged = rate.judged
+    slow = judged.predicted is not None and judged.slope > judged.predicted + rate.margin
     cause: str | None
     if rate.cause == "training":
         cause = "training"
     elif helping:
         cause = CAUSES[min(helping, key=helping.__getitem__)]
-    elif slow and rate.explained_by_reference:
+    elif slow and rate.is_early:
         cause = "n too small"
     elif parts and earlier and not rate.flawed and _is_floor(parts, earlier, changes):
         cause = "a floor"

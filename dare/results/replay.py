@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 from threadpoolctl import threadpool_limits
@@ -19,8 +19,11 @@ from dare.sweeps.execute import row_of
 from dare.sweeps.plan import Experiment
 from dare.sweeps.store import Machine, Row, Settings
 
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
-@dataclasses.dataclass(frozen=True)
+
+@dataclasses.dataclass(frozen=True, repr=False)
 class Replay:
     """One fit, opened up.
 
@@ -37,6 +40,27 @@ class Replay:
     history: pd.DataFrame
     row: Row
     draw: Draw
+
+    @property
+    def _title(self) -> str:
+        return "{estimator} on {problem}, n = {n}, replicate {replicate}".format(**self.row)
+
+    def plot(self) -> "Figure":
+        """The fit against the truth at the test points, for d = 1 or 2."""
+        from dare.report.fits import fit_figure
+
+        tests = [getattr(self.draw, name, None) for name in ("test", "source_test", "target_test")]
+        if not (truths := [each for each in tests if each is not None]):
+            raise InputError("this problem's replicates have no test points to draw")
+        return fit_figure(self.model, truths, (self.data.x, self.data.y), self._title)
+
+    def __repr__(self) -> str:
+        row = self.row
+        status = f"{row['status']}: {row['reason']}" if row["reason"] else row["status"]
+        return (
+            f"{self._title}: risk {row['risk']:.4g}, {status}.\n"
+            "It has data, model, history, row, draw and plot()."
+        )
 
 
 def replay(problem: Any, estimator: Any, *, n: int, replicate: int = 0, seed: int = 0) -> Replay:

@@ -6,8 +6,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from dare.core.checks import InputError
+from dare.rates.rate import Rate
 from dare.rates.run import Run
 from dare.report.caveats import caveats
+from dare.report.means import RiskTable
 from dare.report.methods import methods_paragraph
 from dare.report.tables import Summary
 from dare.sweeps.rows import read_run, table_of
@@ -52,11 +55,37 @@ class Result(Run):
         """
         from dare.report.plots import plot_rates
 
-        if names:
-            rates = {name: self.rate(name, **options) for name in names}
-        else:
-            rates = self.summary(**options).rates
-        return plot_rates(rates, ax, ylabel=options.get("column", "risk"))
+        rates, labels = self._to_draw(names, options)
+        return plot_rates(rates, ax, **labels)
+
+    def plot_multiples(
+        self, ax: "Axes | None" = None, *, names: Sequence[str] = (), **options: Any
+    ) -> "Axes":
+        """Like `plot`, but draws the risk over the reference."""
+        from dare.report.plots import plot_multiples
+
+        rates, labels = self._to_draw(names, options)
+        if not any(rate.reference for rate in rates.values()):
+            raise InputError("these curves have no reference; only the risk on Holder targets has")
+        return plot_multiples(rates, ax, **labels)
+
+    def _to_draw(
+        self, names: Sequence[str], options: dict[str, Any]
+    ) -> tuple[dict[str, Rate], dict[str, str]]:
+        rates = {name: self.rate(name, **options) for name in names}
+        rates = rates or self.summary(**options).rates
+        labels = {"ylabel": self.metric_in_words(options.get("column", "risk"))}
+        if len(problems := {self.locate(name)[0] for name in rates}) == 1:
+            rates = {self.locate(name)[1]: rate for name, rate in rates.items()}
+            labels["title"] = problems.pop()
+        return rates, labels
+
+    def risk_table(self, **options: Any) -> RiskTable:
+        """The mean and its standard error by n and estimator, with `latex()` and `markdown()`.
+
+        The options are those of `rate`.
+        """
+        return self.summary(**options).risk_table()
 
     def methods(self, column: str = "risk") -> str:
         """A paragraph for a paper that says how the numbers of a column were made."""
@@ -69,9 +98,11 @@ class Result(Run):
 
         rows = self.rows(name)
         stored = rows[(rows["n"] == n) & (rows["replicate"] == replicate)].to_dict("records")
-        return replay_row(
+        fit = replay_row(
             *self._parts(name), n, replicate, self.settings, self.machines, next(iter(stored), None)
         )
+        names = dict(zip(("problem", "estimator"), self.locate(name), strict=True))
+        return dataclasses.replace(fit, row=fit.row | names)
 
     def diagnose(self, name: str | None = None, *, progress: bool | None = None) -> "Diagnosis":
         """Runs more fits at the largest n to find out what limits a curve's risk."""
@@ -96,6 +127,13 @@ class Result(Run):
     def scope(self) -> str:
         """The sizes, the replicates and the seed that were asked for, in a sentence."""
         sizes, replicates, seed = (self.settings[key] for key in ("sizes", "replicates", "seed"))
+        if self.precision and len(self.table):
+            counts = self.table.groupby(["problem", "estimator", "n"]).size()
+            replicates = f"{counts.min()} to {counts.max()}"
+            return (
+                f"n = {sizes[0]} to {sizes[-1]}, {replicates} replicates for a precision of "
+                f"±{self.precision.half_width:g}, seed {seed}."
+            )
         return f"n = {sizes[0]} to {sizes[-1]}, {replicates} replicates, seed {seed}."
 
     def caveats(self) -> list[str]:
@@ -124,7 +162,7 @@ class Result(Run):
         for column, summary in self.summaries().items():
             parts.append(summary.html(self.caveats() if column == "risk" else ()))
             if summary.rates:
-                parts.append(inline_image(summary.rates, column))
+                parts.append(inline_image(summary))
         return "".join(parts)
 
 

@@ -10,7 +10,7 @@ from dare.core import checks
 from dare.core.checks import Stopped
 from dare.results.result import Result
 from dare.sweeps import engine
-from dare.sweeps.plan import METHODS, REPLICATES, SIZES, Experiment
+from dare.sweeps.plan import METHODS, SIZES, Experiment
 from dare.sweeps.progress import in_notebook
 
 
@@ -26,9 +26,11 @@ def sweep(
     problem: Any,
     estimator: Any,
     sizes: Iterable[int] = SIZES,
-    replicates: int = REPLICATES,
+    replicates: int | None = None,
     seed: int = 0,
     *,
+    precision: float | None = None,
+    budget: int | None = None,
     out: str | os.PathLike[str] | None = None,
     client: Any = None,
     shard: tuple[int, int] = (1, 1),
@@ -46,15 +48,20 @@ def sweep(
         estimator: An estimator, such as `MLP()` or any object with scikit-learn's `fit` and
             `predict`, or a list of them.
         sizes: The sample sizes n.
-        replicates: Independent draws of the target, the samples and the test points.
+        replicates: Independent draws of the target, the samples and the test points. By default
+            16. With `precision` they are the fewest at any size, and by default 4.
         seed: The source of all randomness.
+        precision: Adds replicates, at the sizes where they buy most, until the interval of each
+            curve's slope is within ± this, and that of its tail within twice this.
+        budget: Stops `precision` once a curve has trained as much as this many replicates at every
+            size would. By default 1,000.
         out: A folder that stores each fit as it ends. Fits that it holds are not run again.
         client: A Dask client, or a scheduler's address, to run the fits on.
         shard: (i, k) runs only the i-th of k parts, for job arrays that share `out`.
         progress: Whether to show a bar. By default, in terminals and notebooks.
         retry_failed: Runs the fits in `out` again whose status is not `ok`.
     """
-    experiment = Experiment.of(problem, estimator, sizes, replicates, seed)
+    experiment = Experiment.of(problem, estimator, sizes, replicates, seed, precision, budget)
     checks.flag("retry_failed", retry_failed)
     return run(
         experiment,

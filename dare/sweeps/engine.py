@@ -6,13 +6,15 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from dare.core.checks import InputError
 from dare.rates.run import Run
 from dare.runtime import devices
 from dare.sweeps import resume, store
 from dare.sweeps.cluster import run_on_cluster
 from dare.sweeps.execute import Done, run_locally
-from dare.sweeps.plan import Cell, Experiment
+from dare.sweeps.plan import Cell, Experiment, Task
 from dare.sweeps.progress import progress_bar
+from dare.sweeps.rounds import Rounds
 from dare.sweeps.rows import current, publish, table_of
 from dare.sweeps.settings import machine, settings_of
 from dare.sweeps.store import Machine, Row
@@ -47,6 +49,8 @@ def run(
 ) -> Ended:
     """Runs the experiment, or goes on with it in `folder`. The options are those of `sweep`."""
     experiment.cells(shard)  # Refuses a bad shard before the folder is made.
+    if experiment.precision and shard[1] > 1:
+        raise InputError("precision must see all replicates, so it cannot run in shards")
     with contextlib.ExitStack() as stack:
         if folder is None:
             stored = resume.look_into(None, experiment)
@@ -54,17 +58,22 @@ def run(
             opened = resume.opened(folder, experiment, retry_failed=retry_failed, progress=progress)
             stored = stack.enter_context(opened)
         experiment, standing = stored.experiment, stored.standing(retry_failed=retry_failed)
-        missing = [cell for cell in experiment.cells(shard) if cell not in standing]
         recorder = stack.enter_context(_Recorder(folder, experiment, stored.rows))
+        rounds, compiled = Rounds(experiment), dict[Any, int]()
         interrupted, fault = False, None
         try:
-            fault = _compute(experiment, missing, recorder.keep, client, progress)
+            while fault is None and (cells := rounds.next(standing | current(recorder.rows))):
+                own = experiment.cells(shard) if shard[1] > 1 else cells
+                missing = [cell for cell in own if cell not in standing]
+                workers = devices.cores() if client is None else len(missing)
+                tasks = experiment.tasks(missing, workers, compiled)
+                fault = _compute(tasks, recorder.keep, client, progress, rounds.label)
         except KeyboardInterrupt:
             interrupted = True
         finally:
             machines, rows = recorder.everything()
 
-    wanted, held = set(experiment.cells()), current(rows)
+    wanted, held = rounds.cells, current(rows)
     settings = settings_of(experiment)
     table = table_of([row for cell, row in held.items() if cell in wanted], settings)
     beyond = len(held) - len(table)
@@ -73,14 +82,13 @@ def run(
 
 
 def _compute(
-    experiment: Experiment,
-    cells: list[Cell],
+    tasks: list[Task],
     keep: Callable[[Done, Machine], None],
     client: Any,
     progress: bool | None,
+    label: str,
 ) -> str | None:
-    """Runs the fits of `cells`. Returns the fault of the machine that stopped them, if one did."""
-    tasks = experiment.tasks(cells, devices.cores() if client is None else len(cells))
+    """Runs the tasks. Returns the fault of the machine that stopped them, if one did."""
     costs = {
         cell: cost for task in tasks for cell, cost in zip(task.cells, task.costs, strict=True)
     }
@@ -90,7 +98,7 @@ def _compute(
     else:
         ending = run_on_cluster(tasks, client, keep)
     with (
-        progress_bar(len(cells), sum(costs.values()), progress) as advance,
+        progress_bar(len(costs), sum(costs.values()), progress, label) as advance,
         contextlib.closing(ending),
     ):
         for done in ending:

@@ -17,6 +17,7 @@ from dare.core.hints import Hints
 from dare.estimators.base import Estimator
 from dare.estimators.compiled import JaxEstimator
 from dare.problems.base import Problem
+from dare.rates.precision import BUDGET, PILOT, Precision
 from dare.runtime import devices
 from dare.runtime.usercode.compilation import forget_stale_traces
 from dare.runtime.usercode.survey import survey
@@ -25,6 +26,8 @@ from dare.theory import Theory, by_column
 
 SIZES = tuple(2**k for k in range(8, 15))
 REPLICATES = 16
+BARE_PRECISION = Precision(0.02, budget=2 * REPLICATES)
+"""For `dare sweep` without a spec or `--replicates`. It leaves 0.03 of the margin to the estimator."""
 ESTIMATORS = "mlp", "sieve"
 METHODS = "discrepancy", "oracle", "source-only"
 MAX_MEMORY = 2**34
@@ -33,6 +36,8 @@ TASKS_PER_WORKER = 8
 """With this many tasks each, workers end at about the same time."""
 LARGEST_BATCH = 256
 """This many networks fill a large GPU. More would only make short fits wait for long ones."""
+ROUNDS_GROW = 3
+"""About how many times the fits of the first round a later one has."""
 
 
 class Cell(NamedTuple):
@@ -118,17 +123,27 @@ def is_batched(estimator: Estimator) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class Experiment:
-    """Every estimator on every problem, at every size, in every replicate."""
+    """Every estimator on every problem, at every size, in every replicate.
+
+    With a `precision`, those fits are only the first round.
+    """
 
     problems: dict[str, Problem]
     estimators: dict[str, Estimator]
     sizes: tuple[int, ...]
     replicates: int
     seed: int
+    precision: Precision | None = None
 
     @staticmethod
     def of(
-        problem: Any, estimator: Any, sizes: Iterable[int], replicates: int, seed: int
+        problem: Any,
+        estimator: Any,
+        sizes: Iterable[int],
+        replicates: int | None,
+        seed: int,
+        precision: float | None = None,
+        budget: int | None = None,
     ) -> "Experiment":
         """Names the parts and checks them all, so that bad input is refused before any work."""
         problems, estimators = _listed("problem", problem), _listed("estimator", estimator)
@@ -143,7 +158,10 @@ class Experiment:
         sizes = _listed("size", list(itertools.islice(sizes, checks.MAX_FITS + 1)))
         for n in sizes:
             checks.whole("the sample size n", n, checks.MIN_SIZE, checks.MAX_SIZE)
+        if replicates is None:
+            replicates = REPLICATES if precision is None else PILOT
         checks.whole("replicates", replicates, 1, checks.MAX_REPLICATES)
+        wanted = _checked_precision(precision, budget, replicates, len(set(sizes)))
         checks.whole("seed", seed, 0, 2**32 - 1)
         check_grid(len(problems) * len(estimators) * len(set(sizes)) * replicates)
         estimators = [adopt(each, problems[0].setting) for each in estimators]
@@ -153,6 +171,7 @@ class Experiment:
             tuple(sorted(set(map(int, sizes)))),
             int(replicates),
             int(seed),
+            wanted,
         )
         for each in estimators:
             each.refresh(experiment.sizes[0], problems[0].inputs)
@@ -197,8 +216,13 @@ class Experiment:
             if (curve * self.replicates + replicate) % count == index - 1
         ]
 
-    def tasks(self, cells: Collection[Cell], workers: int) -> list[Task]:
-        """Groups `cells` into tasks, in the order in which they should begin."""
+    def tasks(
+        self, cells: Collection[Cell], workers: int, compiled: dict[Any, int] | None = None
+    ) -> list[Task]:
+        """Groups `cells` into tasks, in the order in which they should begin.
+
+        `compiled` remembers the sizes of batches, so that a later round need not compile others.
+        """
         # The sizes of a replicate share one draw, if that leaves no worker idle.
         plenty = len({cell._replace(n=0) for cell in cells}) >= TASKS_PER_WORKER * workers
         groups, to_batch = collections.defaultdict(list), collections.defaultdict(list)
@@ -216,14 +240,15 @@ class Experiment:
                 groups[cell._replace(n=0) if together else cell, id(estimator)].append(cell)
         tasks = [self.task(group) for group in groups.values()]
         tasks.sort(key=lambda task: (task.cells[0].replicate, -task.cost))
-        batches = [task for group in to_batch.values() for task in self._batches(group)]
+        sizes = {} if compiled is None else compiled
+        batches = [task for group in to_batch.values() for task in self._batches(group, sizes)]
         # While the first compiled task compiles, the other workers run what needs no compiler.
         # Some of that is kept for the end, when they would wait for the last compiled task.
-        compiled = [task for task in tasks if isinstance(task.estimator, JaxEstimator)]
+        in_jax = [task for task in tasks if isinstance(task.estimator, JaxEstimator)]
         others = [task for task in tasks if not isinstance(task.estimator, JaxEstimator)]
         early = len(others) - len(others) // 4
         first = batches + [self.task([cell]) for cell in openers.values()]
-        return first + compiled[:1] + others[:early] + compiled[1:] + others[early:]
+        return first + in_jax[:1] + others[:early] + in_jax[1:] + others[early:]
 
     def task(self, cells: list[Cell], repeats: int = 0) -> Task:
         """The task of some cells whose estimator has the same settings."""
@@ -231,7 +256,7 @@ class Experiment:
         estimator = self.estimator_at(cells[0].estimator, cells[0].n)
         return Task(problems, estimator, self.seed, cells, repeats)
 
-    def _batches(self, cells: list[Cell]) -> list[Task]:
+    def _batches(self, cells: list[Cell], sizes: dict[Any, int]) -> list[Task]:
         """Deals one estimator's cells into batches of one shape, and of like cost.
 
         A batch lasts as long as its longest fit. The first of every shape comes first, so that
@@ -243,9 +268,12 @@ class Experiment:
         for index in np.argsort(np.negative(whole.costs), kind="stable"):
             by_shape[shapes[index]].append(cells[index])
         batches = []
-        for group in by_shape.values():
+        for shape, group in by_shape.items():
             need = self.task(group).memory / len(group)
-            size = devices.chunk_size(need, len(group), most=LARGEST_BATCH)
+            # Later rounds are larger than the first, and should not need many small batches.
+            fits = len(group) * (ROUNDS_GROW if self.precision else 1)
+            size = devices.chunk_size(need, fits, most=LARGEST_BATCH)
+            size = sizes.setdefault((cells[0].estimator, id(whole.estimator), shape), size)
             for turn, start in enumerate(range(0, len(group), size)):
                 chunk = group[start : start + size]
                 batches.append((turn, self.task(chunk, repeats=size - len(chunk))))
@@ -259,6 +287,23 @@ class Experiment:
             for problem in self.problems
             for estimator in self.estimators
         )
+
+
+def _checked_precision(
+    precision: float | None, budget: int | None, replicates: int, sizes: int
+) -> Precision | None:
+    if precision is None:
+        if budget is not None:
+            raise InputError("budget limits the replicates that precision adds; give precision too")
+        return None
+    if sizes < 2 or replicates < 2:
+        raise InputError(
+            "precision needs at least 2 sizes, and at least 2 replicates to start from"
+        )
+    wanted = Precision(precision, max(BUDGET, replicates) if budget is None else budget)
+    if wanted.budget < replicates:
+        raise InputError(f"budget is {budget}; raise it to at least the {replicates} replicates")
+    return wanted
 
 
 def _check_fit(name: str, estimator: Estimator, problem: Problem, n: int) -> None:

@@ -1,6 +1,7 @@
 """Opens a run's folder for writing, once it is sure to hold the same experiment."""
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -40,6 +41,10 @@ def look_into(folder: Path | None, experiment: Experiment) -> Stored:
         return Stored(experiment, {}, [], {})
     machines, rows, settings = read_run(folder)
     stored = {Cell(*cell): row for cell, row in current(rows).items()}
+    if experiment.precision:
+        # The replicates that are there already cost nothing, so the rounds start from them.
+        replicates = max(experiment.replicates, settings["replicates"])
+        experiment = dataclasses.replace(experiment, replicates=replicates)
     return Stored(merge(settings, experiment, folder)[1], stored, machines, settings)
 
 

@@ -7,12 +7,12 @@ from typing import Any
 import pandas as pd
 
 from dare.core.checks import InputError
-from dare.report.tables import FORMULA_SIGNS, csv_text
+from dare.core.columns import LEADING
+from dare.report.markup import FORMULA_SIGNS, csv_text
 from dare.sweeps import store
 from dare.sweeps.store import Machine, Row, Settings
 
 CELL = ["problem", "estimator", "n", "replicate"]
-LEADING = ["estimator", "n", "replicate", "risk", "status", "reason", "problem"]
 TEXT = ["problem", "estimator", "status", "reason"]
 
 

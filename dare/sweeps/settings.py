@@ -69,6 +69,8 @@ def settings_of(experiment: Experiment) -> Settings:
             "ambient_theory": problem.ambient_theory,
             "metrics": list(problem.metric_names),
             "caveats": problem.caveats(experiment.sizes),
+            "description": problem.description(),
+            "definitions": problem.definitions(),
         }
         for name, problem in experiment.problems.items()
     }
@@ -91,8 +93,10 @@ def settings_of(experiment: Experiment) -> Settings:
         "jax": devices.numerics(),
         "sizes": list(experiment.sizes),
         "replicates": experiment.replicates,
+        "precision": experiment.precision and dataclasses.asdict(experiment.precision),
         "problems": problems,
         "estimators": {name: describe(each) for name, each in experiment.estimators.items()},
+        "descriptions": {name: each.description() for name, each in experiment.estimators.items()},
         "curves": curves,
         "resolved": resolved,
     }
@@ -139,10 +143,11 @@ def merge(
         )
 
     merged = stored | {"dare": new["dare"], "jax": new["jax"]}
-    for part in "problems", "estimators", "resolved":
+    for part in "problems", "estimators", "descriptions", "resolved":
         merged[part] = stored.get(part, {}) | new[part]
     merged["sizes"] = sorted({*stored["sizes"], *new["sizes"]})
     merged["replicates"] = max(stored["replicates"], new["replicates"])
+    merged["precision"] = new["precision"] or stored.get("precision")
     merged["curves"] = dict(stored.get("curves", {}))
     for name, problem in experiment.problems.items():
         merged["curves"][name] = merged["curves"].get(name, {}) | new["curves"][name]

@@ -20,6 +20,7 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
+from dare.core.sources import written
 from dare.runtime.usercode.parcels import by_value, in_a_library, is_own
 
 GENERATORS = np.random.Generator, np.random.RandomState, random.Random
@@ -215,3 +216,12 @@ class _Surveyor(cloudpickle.Pickler):
             # A lock, a connection or an open file has no value that could be hashed.
             return _as(type(value))
         return _as(recipe) if isinstance(recipe, str) else recipe
+
+
+def as_a_call(part: Any) -> str:
+    """A problem or an estimator with the settings that it has, as it would be written in Python."""
+    settings = settings_of(part).items()
+    given = (
+        f"{k}={written(v)}" for k, v in settings if v is not None and k not in ("name", "blind")
+    )
+    return f"{type(part).__name__}({', '.join(given)})"

@@ -1,0 +1,76 @@
+"""Numbers as people type them: with either decimal mark, grouped digits, or a size's suffix."""
+
+import math
+import re
+
+import pandas as pd
+
+from dare.core.checks import InputError
+
+MARKS = ".,"
+SUFFIXES = {"k": 1e3, "K": 1e3, "M": 1e6, "B": 1e9, "G": 1e9, "T": 1e12}
+POWER = re.compile(r"(2|10)(?:\^|\*\*)\{?(-?\d{1,2})\}?")
+
+
+def _pattern(decimal: str) -> re.Pattern[str]:
+    group = "[" + MARKS.replace(decimal, "") + " '’\u00a0\u202f]"
+    point = re.escape(decimal)
+    whole = rf"(?:\d+|[1-9]\d{{0,2}}(?:{group}\d{{3}})+)"
+    return re.compile(rf"[+−-]?(?:{whole}(?:{point}\d*)?|{point}\d+)(?:[eE][+−-]?\d+)?")
+
+
+PATTERNS = {mark: _pattern(mark) for mark in MARKS}
+TO_PYTHON = {
+    mark: str.maketrans(f"{mark}−", ".-", MARKS.replace(mark, "") + " '’\u00a0\u202f")
+    for mark in MARKS
+}
+
+
+def to_number(cell: str, decimal: str, *, size: bool = False) -> float:
+    """NaN if the cell is no number with this decimal mark. A size may also be 5k or 2^10."""
+    if PATTERNS[decimal].fullmatch(cell):
+        return float(cell.translate(TO_PYTHON[decimal]))
+    if size and cell[-1:] in SUFFIXES:
+        # Rounding keeps 1.1k from becoming 1100.0000000000002.
+        return round(to_number(cell[:-1].rstrip(), decimal) * SUFFIXES[cell[-1]], 6)
+    if size and (power := POWER.fullmatch(cell)):
+        return float(power[1]) ** int(power[2])
+    return math.nan
+
+
+def is_number(cell: str) -> bool:
+    return any(not math.isnan(to_number(cell, mark, size=True)) for mark in MARKS)
+
+
+def is_numeric(cells: pd.Series) -> bool:
+    """Whether most of a column's filled cells are numbers. The first thousand stand for all."""
+    filled = cells[cells != ""].head(1000)
+    return bool(len(filled)) and filled.map(is_number).mean() >= 0.5
+
+
+def read_numbers(cells: pd.DataFrame, marks: str) -> pd.DataFrame:
+    """Sizes, in the first column, and risks, with the one of `marks` that makes sense of most cells.
+
+    A cell that is no number becomes NaN. A file that reads differently with each mark is refused.
+    """
+
+    def with_mark(mark: str) -> pd.DataFrame:
+        columns = {}
+        for place, (name, column) in enumerate(cells.items()):
+            codes, texts = column.factorize()
+            values = pd.Series([to_number(text, mark, size=not place) for text in texts])
+            columns[name] = values.to_numpy(float)[codes]
+        return pd.DataFrame(columns, cells.index)
+
+    first, *others = sorted(map(with_mark, marks), key=lambda each: each.isna().sum(axis=None))
+    for second in others:
+        if not first.isna().equals(second.isna()):
+            continue
+        for name in cells:
+            if (differs := first[name].notna() & (first[name] != second[name])).any():
+                row = differs.idxmax()
+                raise InputError(
+                    f"row {row}: {name} {cells[name][row]!r} may mean {first[name][row]:g} or "
+                    f"{second[name][row]:g}; give the decimal mark with --decimal . or --decimal ,"
+                )
+    return first
