@@ -151,7 +151,8 @@ def _guides(ax: Axes, rates: list[Rate]) -> None:
         if rate.theory is not None:
             guides["theory, in its curve's colour", ""] = [], [], "--"
         if rate.reference is not None:
-            guides["reference", str(rate.reference)] = rate.sizes, rate.reference, ":"
+            decides = ", whose slope is to be matched" if rate.judged_against == "reference" else ""
+            guides[f"reference{decides}", str(rate.reference)] = rate.sizes, rate.reference, ":"
         if rate.floor is not None:
             guides["lower bound", str(rate.floor)] = rate.sizes, rate.floor, "-."
         if rate.ambient_theory is not None and rate.reference is not None:
