@@ -66,7 +66,8 @@ def test_adapt_prints_the_terms_and_any_column_can_be_fitted(cli, tmp_path):
 
 def test_a_dry_run_counts_and_writes_nothing(cli, tmp_path):
     plan = json.loads(cli("sweep", "--beta", 1, "--beta", 2, "--dry-run", "--json")[1])
-    assert plan["fits"] == 2 * 2 * 7 * 16
+    assert plan["fits"] == 2 * 2 * 7 * 4
+    assert plan["most_seconds"] > plan["seconds"]
     assert not list(tmp_path.iterdir())
 
 
@@ -80,6 +81,9 @@ def test_a_dry_run_counts_and_writes_nothing(cli, tmp_path):
         ("sweep --set mlp.width", "write it like"),
         ("sweep --shard 1/2", "needs --out"),
         ("sweep --shard 0/2 --out a", "count from 1/2"),
+        ("sweep --precision 0", "precision is 0"),
+        ("sweep --replicates 8 --budget 20", "give precision too"),
+        ("sweep --precision 0.1 --shard 1/2 --out a", "cannot run in shards"),
         ("sweep missing.toml", "missing.toml"),
         ("adapt --c-d 0.5", "C_d is 0.5"),
         ("adapt --scenario miror", "Did you mean 'mirror'"),
@@ -123,7 +127,9 @@ class Endless:
         time.sleep(1000)
     def predict(self, x): pass
 """)
-    with command("sweep", "--estimator", "mine:Endless", "--out", "run", wait=False) as process:
+    with command(
+        "sweep", "--estimator", "mine:Endless", "--replicates", 16, "--out", "run", wait=False
+    ) as process:
         process.stdout.readline()
         process.send_signal(signals[0])
         assert any("Waiting for the running fits" in line for line in process.stderr)

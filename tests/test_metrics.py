@@ -64,7 +64,7 @@ def test_each_column_has_its_own_theory_or_none(tmp_path):
     assert result.compare("knn", "fixed", column="sup").difference == pytest.approx(
         -np.diff(slopes)[0]
     )
-    assert result.plot(column="sup").get_ylabel() == "mean sup"
+    assert result.plot(column="sup").get_ylabel() == "mean largest absolute error"
     assert "largest absolute error" in result.methods("sup")
     assert "No theory was stated for bare" in result.methods("bare")
     assert "slope of mine" in str(result)
@@ -86,7 +86,8 @@ def test_a_copy_with_another_beta_has_another_default_theory_and_keeps_a_stated_
 
 def test_the_reference_explains_only_its_own_theory():
     result = dare.sweep(dare.Holder(1, 1), "sieve", [256, 1024, 4096], 8)
-    rate = dataclasses.replace(result.rate(theory=-0.9), slope=result.rate().reference_slope)
+    rate = result.rate(theory=-0.9)
+    assert rate.slope == pytest.approx(rate.reference_slope, abs=0.05)
     assert (rate.verdict, rate.cause) == ("slower", "unknown")
 
 

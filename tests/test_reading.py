@@ -1,3 +1,4 @@
+import gzip
 import itertools
 
 import numpy as np
@@ -5,7 +6,6 @@ import pandas as pd
 import pytest
 
 import dare
-from dare.reading.spec import Spec
 
 CLEAN = "method,n,replicate,risk\n" + "".join(
     f"{method},{n},{r},{scale * (1 + r / 10) / n**0.5:.5f}\n"
@@ -44,6 +44,19 @@ VARIANTS = {
     "trailing separator": CLEAN.replace("\n", ",\n"),
     "reversed": "\n".join([CLEAN.split()[0], *CLEAN.split()[:0:-1]]),
     "two files joined": CLEAN.replace("knn,500,0", "method,n,replicate,risk\nknn,500,0"),
+    "a label in capitals": CLEAN.replace("krr,1000,0", "KRR,1000,0"),
+    "full width": CLEAN.replace("krr,1000,0", "ｋｒｒ,１０００,0"),
+    "units and a total": CLEAN.replace("risk\n", "risk\n,count,,y²\n") + "Total,,,0.7\n",
+    "a row commented out": CLEAN + "#krr,4000,0,0.9\n# knn,4000,0,0.9\n",
+    "a title with numbers": "Run,3,of,5\nn = 500 to 2000\n" + CLEAN,
+    "suffixes": CLEAN.replace(",1000", ",1k").replace(",500", ",0.5k"),
+    "R's row names": "".join(
+        f"{i or ''} {line.replace(',', ' ')}\n" for i, line in enumerate(CLEAN.split())
+    ),
+    "Markdown": "".join(
+        f"| {line.replace(',', ' | ')} |\n" + "|:--|--:|--:|--:|\n" * (not i)
+        for i, line in enumerate(CLEAN.split())
+    ),
     "index and seconds": "".join(
         f"{i or ''},{line},{i / 7 or 'seconds'}\n" for i, line in enumerate(CLEAN.split())
     ),
@@ -76,7 +89,10 @@ def test_parquet(tmp_path):
         ("n,mse,error\n1,1,1\n", "could each be risk"),
         ("count,value\n1,1\n", "no column 'n' among: count, value"),
         ("n,risk,k\n1,1,1\n2,1,1\n1,1,2\n2,1,2\n", "'k' may or may not name curves"),
-        (CLEAN.replace("krr,1000,0", "KRR,1000,0"), "only in letter case"),
+        (CLEAN.replace("knn", "KRR"), "only in letter case"),
+        ("n,risk\n1,1\n2,1\nn,risk\n1,2\n2,3\n", "blocks 'from row 1', 'from row 4'"),
+        ("n,risk,gpu\n1,1,a\n2,1,a\n4,1,b\n8,1,b\n", "--by gpu if it does"),
+        ("n,train_mse\n1,1\n2,1\n", "give --risk-column train_mse"),
         (CLEAN.replace("krr,1000,0", ",1000,0"), "row 4: method is missing"),
         (bytes(range(256)), "save it as UTF-8"),
         ("", "empty"),
@@ -85,7 +101,7 @@ def test_parquet(tmp_path):
 )
 def test_doubtful_files_get_a_message_with_the_place(tmp_path, text, message):
     with pytest.raises(dare.InputError, match=message):
-        read(tmp_path, text)
+        list(map(dare.fit_rate, read(tmp_path, text).values()))
 
 
 @pytest.mark.parametrize(
@@ -111,78 +127,53 @@ def test_options_settle_what_is_ambiguous(tmp_path):
     ]
 
 
-def spec(tmp_path, text):
-    (tmp_path / "s.toml").write_text(text, encoding="utf-8")
-    return Spec.read(tmp_path / "s.toml")
+def test_workbooks_and_gzip(tmp_path):
+    clean = contents(read(tmp_path, CLEAN))
+    assert contents(read(tmp_path, gzip.compress(CLEAN.encode()), "t.csv.gz")) == clean
+    table = pd.read_csv(tmp_path / "t.csv")
+    with pd.ExcelWriter(tmp_path / "t.xlsx") as book:
+        pd.DataFrame(["Only a remark"]).to_excel(
+            book, sheet_name="about", header=False, index=False
+        )
+        table.to_excel(book, sheet_name="risks", startrow=2, startcol=1)
+    assert contents(dare.read_curves(tmp_path / "t.xlsx")) == clean
+    with pd.ExcelWriter(tmp_path / "t.xlsx", mode="a") as book:
+        table.head(6).to_excel(book, sheet_name="krr")
+    with pytest.raises(dare.InputError, match="risks, krr; choose one with --sheet"):
+        dare.read_curves(tmp_path / "t.xlsx")
+    assert list(dare.read_curves(tmp_path / "t.xlsx", sheet="krr")) == ["krr"]
+    for name in "u.xlsx", "u.csv.gz":
+        with pytest.raises(dare.InputError, match="is not a"):
+            read(tmp_path, CLEAN, name)
 
 
-def test_a_spec_expands_grids_and_imports(tmp_path):
-    (tmp_path / "my_targets.py").write_text("def f(x):\n    return x[:, 0]\n")
-    experiment = spec(
-        tmp_path,
-        """\ufeffN-Max = 1000
-        [[Problem]]
-        Beta = [0.5, 1]
-        dim = [1, 3]
-        [[Problem]]
-        kind = "Regression"
-        f = "my_targets:f"
-        [[estimators]]
-        kind = "MLP"
-        width = [8, [16, 4]]
-        optimizer = { import = "optax:sgd", learning_rate = 0.1 }
-        [[estimators]]
-        import = "sklearn.svm:SVR"
-        C = [1, 10]
-        """,
-    ).experiment()
-    assert (experiment.sizes, len(experiment.problems)) == ((256, 512), 5)
-    assert list(experiment.estimators) == [
-        "mlp(width=8)",
-        "mlp(width=16/4, depth=2)",
-        "SVR(C=1)",
-        "SVR(C=10)",
-    ]
-    assert experiment.problems["regression(dim=1)"].f(np.ones((2, 1))).tolist() == [1, 1]
+def test_a_small_archive_of_a_huge_table_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(dare.reading, "MAX_BYTES", 2**20)
+    with pytest.raises(dare.InputError, match="past the limit of 1 MB"):
+        read(tmp_path, gzip.compress(b"1,2\n" * 2**20), "t.csv.gz")
 
 
-def test_flags_override_a_spec_and_keep_its_other_settings(tmp_path):
-    read = spec(
-        tmp_path,
-        "sizes = [100, 800]\nproblem = {beta = [1, 2], dim = 3}\n"
-        'estimator = [{kind = "mlp", depth = 2}, "knn"]',
-    )
-    read.override(
-        {"n_max": 400},
-        {"beta": [0.5]},
-        ["mlp", "sieve"],
-        ["mlp.width=9", "problem.design=tilted"],
-        [],
-    )
-    experiment = read.experiment()
-    assert list(experiment.problems.values()) == [dare.Holder(0.5, 3, design="tilted")]
-    assert list(experiment.estimators.values()) == [dare.MLP(depth=2, width=9), dare.Sieve()]
-    assert experiment.sizes == (100, 200, 400)
+@pytest.mark.parametrize("header", ["n seconds risk", "n,seconds,risk", "A title\nn seconds risk"])
+@pytest.mark.parametrize("delimiter", [" ", ",", "\t"])
+def test_savetxt(tmp_path, header, delimiter):
+    rows = [(100, 7, 0.5), (200, 9, 0.25), (400, 8, 0.125)]
+    np.savetxt(tmp_path / "t.txt", rows, header=header, delimiter=delimiter)
+    assert contents(dare.read_curves(tmp_path / "t.txt")) == {"t": [(n, r) for n, _, r in rows]}
 
 
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [
-        ("replicate = 3", "Did you mean 'replicates'"),
-        ("[problem]\nbetta = 1", "Did you mean 'beta'"),
-        ('[estimator]\nkind = "mlp"\nwidht = 1', "Did you mean 'width'"),
-        ('[estimator]\nimport = "sklearn.svm:SVR"\nkernal = "rbf"', "Did you mean 'kernel'"),
-        ('[estimator]\nkind = "mlp"\nseed = 1', "above the first"),
-        ('estimator = "no.such:thing"', "cannot import"),
-        ('[problem]\nbeta = "1"', "finite number"),
-        ("[problem]\nbeta = 0,5", "not valid TOML"),
-        ("[problem]\nbeta = []", "empty list"),
-        ("seed = 1\nSeed = 2", "twice"),
-        ("sizes = [8, 16]\nn_max = 64", "either sizes"),
-        ('scenario = "mirror"\nestimator = "mlp"', "dare adapt"),
-        (f"[problem]\nbeta = {[1] * 999}\nnoise = {[1] * 999}", "the grid has"),
-    ],
-)
-def test_bad_specs_are_refused(tmp_path, text, message):
-    with pytest.raises(dare.InputError, match=message):
-        spec(tmp_path, text).experiment()
+@pytest.mark.parametrize("header", ["method,100,400", "method,n=100,n=400"])
+def test_sizes_in_the_header(tmp_path, header):
+    curves = read(tmp_path, f"{header}\na,0.4,0.2\nb,0.4,0.1\n", wide=True)
+    assert contents(curves) == {"a": [(100, 0.4), (400, 0.2)], "b": [(100, 0.4), (400, 0.1)]}
+
+
+def test_a_setting_divides_curves_and_an_outcome_does_not(tmp_path):
+    def names(column):
+        rows = (
+            f"{n},{seed},{(1 + seed) / n},{column(n, seed)}" for n in (1, 2, 4) for seed in range(4)
+        )
+        return list(read(tmp_path, "\n".join(["n,seed,mse,other", *rows])))
+
+    assert names(lambda n, seed: 8 << seed // 2) == ["other=8", "other=16"]
+    assert names(lambda n, seed: 10 + (n + seed) % 3) == ["t"]
+    assert names(lambda n, seed: 16 * n) == ["t"]

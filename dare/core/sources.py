@@ -12,7 +12,8 @@ import numpy as np
 
 LONGEST = 400
 """Longer code belongs in a paper's supplement, so it appears by name."""
-DEEPEST, MOST_ITEMS = 8, 16
+DEEPEST, MOST_ITEMS = 16, 16
+"""What is deeper or longer than these is data, and not a setting."""
 
 
 def written(value: Any, depth: int = 0) -> str:

@@ -94,6 +94,11 @@ class Estimator(ScikitInterface, ABC):
         """What completes "The estimator was …" in the methods paragraph."""
         return f"`{as_a_call(self)}`"
 
+    def _with_its_summary(self) -> str:
+        """That, with the first line of the class's own documentation."""
+        summary = (type(self).__doc__ or "").partition("\n")[0].rstrip(".")
+        return f"{Estimator.description(self)} ({summary})"
+
     def cost(self, n: int, dim: int, hints: Hints) -> float:
         """A rough guess of the seconds that one fit takes on one core."""
         return 0.01 + 2e-5 * n

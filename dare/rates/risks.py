@@ -110,7 +110,10 @@ def _without_copies(fits: pd.DataFrame, replicates: pd.Series | None) -> pd.Data
         return _one_of_each(fits)
     # A program that ignores its seed gives the same curve under several names.
     hashes = pd.util.hash_pandas_object(fits[["n", "value"]], index=False)
-    is_copy = hashes.groupby(fits["replicate"].to_numpy(), sort=False).sum().duplicated()
+    curves = fits.assign(hash=hashes.to_numpy()).groupby("replicate", sort=False)
+    # Curves that are level, or zero anywhere, can be equal by chance.
+    are_telling = (curves["value"].nunique() > 1) & (curves["value"].min() > 0)
+    is_copy = curves["hash"].sum().duplicated() & are_telling
     distinct = fits[~fits["replicate"].isin(is_copy.index[is_copy])]
     are_counts = distinct.duplicated(["n", "value"]).mean() > RARE_TIES
     return _one_of_each(fits) if are_counts else distinct

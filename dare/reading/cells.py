@@ -8,6 +8,7 @@ import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 
 from dare.core import checks
@@ -19,8 +20,8 @@ SEPARATORS = "\t;|, "
 """In order of preference. The later ones also occur inside numbers and labels."""
 HEAD = 200
 """The separator and the header are sought in this many rows."""
-MAX_COLUMNS = 4096
-"""Every row is padded to the longest, so one line of prose must not set the width of a million."""
+MAX_CELLS = 10**8
+"""Every row is padded to the longest, so a small file could otherwise fill the memory."""
 
 
 def read_cells(path: Path, sheet: str | None = None) -> tuple[pd.DataFrame, str]:
@@ -80,9 +81,10 @@ def _read_delimited(path: Path) -> tuple[pd.DataFrame, str]:
         rows = dict(_rows(text, separator))
     except csv.Error as error:
         raise InputError(f"{path} is not a table: {error}") from None
-    if max(map(len, rows.values()), default=0) > MAX_COLUMNS:
-        raise InputError(f"{path} is past the limit of {MAX_COLUMNS:,} columns")
-    grid = pd.DataFrame(list(rows.values()), list(rows), dtype=object).fillna("")
+    if len(rows) * max(map(len, rows.values()), default=0) > MAX_CELLS:
+        raise InputError(f"{path} is past the limit of {MAX_CELLS:,} cells; keep only the risks")
+    columns = itertools.zip_longest(*rows.values(), fillvalue="")
+    grid = pd.DataFrame(dict(enumerate(columns)), np.fromiter(rows, int), dtype=object)
     # Where commas separate cells, a decimal comma can only stand inside quotes.
     return grid, "." if separator == "," and '"' not in text else MARKS
 

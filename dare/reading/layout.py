@@ -32,6 +32,11 @@ class Layout(NamedTuple):
     titled: bool
     skipped: list[int]
 
+    def without(self, rows: pd.Series) -> "Layout":
+        """`rows` is true for those to skip."""
+        blocks = self.blocks if self.blocks.empty else self.blocks[~rows]
+        return Layout(self.cells[~rows], blocks, self.titled, [*self.skipped, *rows.index[rows]])
+
 
 def find_table(grid: pd.DataFrame, names_size: Callable[[str], bool], wide: bool) -> Layout:
     """`names_size` says whether a cell is a name for the column of sizes."""

@@ -9,6 +9,7 @@ from dare.core.checks import InputError
 
 MARKS = ".,"
 SUFFIXES = {"k": 1e3, "K": 1e3, "M": 1e6, "B": 1e9, "G": 1e9, "T": 1e12}
+FULL_WIDTH = {code + 0xFEE0: code for code in range(0x21, 0x7F)}
 POWER = re.compile(r"(2|10)(?:\^|\*\*)\{?(-?\d{1,2})\}?")
 
 
@@ -28,6 +29,9 @@ TO_PYTHON = {
 
 def to_number(cell: str, decimal: str, *, size: bool = False) -> float:
     """NaN if the cell is no number with this decimal mark. A size may also be 5k or 2^10."""
+    if not cell.isascii():
+        # A Japanese keyboard types digits and points in full width.
+        cell = cell.translate(FULL_WIDTH)
     if PATTERNS[decimal].fullmatch(cell):
         return float(cell.translate(TO_PYTHON[decimal]))
     if size and cell[-1:] in SUFFIXES:

@@ -14,11 +14,13 @@ from dare.core.columns import LEADING
 from dare.reading import columns, normal
 from dare.reading.cells import read_cells
 from dare.reading.curves import blocks_are_curves, curve_columns
+from dare.reading.labels import curve_labels
 from dare.reading.layout import Layout, find_table
 from dare.reading.numbers import MARKS, is_number, is_numeric, read_numbers
 
 MAX_CURVES = 2000
 """Each curve takes some milliseconds, and more than this means that a wrong column names them."""
+TOTALS = "total", "totals", "sum", "average", "mean", "all"
 
 
 class Reading(NamedTuple):
@@ -106,12 +108,17 @@ def read_table(
         raise InputError("the sizes, the risks and the replicates must be different columns")
 
     numbers = read_numbers(cells[[size, *risks]], decimal or marks)
+    if (idle := _hold_no_fit(cells, numbers)).any():
+        layout = layout.without(idle)
+        cells, free, numbers = layout.cells, free[~idle], numbers[~idle]
+        status = None if status is None else status[~idle]
     if by is None:
         keys = _find_keys(layout, free, numbers[size], replicate)
     table = pd.DataFrame({"n": numbers[size], "status": "ok" if status is None else status})
     if replicate:
         table["replicate"] = cells[replicate].mask(cells[replicate] == "")
-    labels = [_labels(cells[key] if key in cells else layout.blocks.rename(key)) for key in keys]
+    columns_of_keys = [cells[key] if key in cells else layout.blocks.rename(key) for key in keys]
+    labels = curve_labels([each[table.index] for each in columns_of_keys], table)
     groups = table.groupby(labels or [pd.Series("", table.index)], sort=False)
     if groups.ngroups * len(risks) > MAX_CURVES:
         raise InputError(f"the table is past the limit of {MAX_CURVES:,} curves; give other --by")
@@ -146,6 +153,13 @@ def _as_list(names: str | Sequence[str] | None) -> list[str]:
 def _key(layout: Layout, name: str) -> str:
     is_block = name == "block" and not layout.blocks.empty
     return name if is_block else columns.named(layout.cells, name, "--by")
+
+
+def _hold_no_fit(cells: pd.DataFrame, numbers: pd.DataFrame) -> pd.Series:
+    """Rows of units, which have no number, and rows of totals, which have no size."""
+    sizeless = cells[numbers.iloc[:, 0].isna()]
+    are_totals = sizeless.map(lambda cell: cell.casefold().rstrip(":") in TOTALS).any(axis=1)
+    return numbers.isna().all(axis=1) | are_totals.reindex(cells.index, fill_value=False)
 
 
 def _counts_rows(column: pd.Series) -> bool:
@@ -188,27 +202,6 @@ def _find_keys(
     return keys
 
 
-def _labels(labels: pd.Series) -> pd.Series:
-    """A column's part in the names of curves. A number alone would not say what it is."""
-    if (labels == "").any() and not is_numeric(labels) and _is_usual(labels.name):
-        raise InputError(f"row {(labels == '').idxmax()}: {labels.name} is missing")
-    spellings = labels.drop_duplicates()
-    if (clash := spellings.str.casefold().duplicated()).any():
-        row = clash.idxmax()
-        raise InputError(
-            f"row {row}: {labels.name} {labels[row]!r} differs from an earlier one only in letter "
-            "case; spell them alike, or further apart"
-        )
-    if not is_numeric(spellings):
-        return labels
-    return labels.map({text: f"{labels.name}={text or 'none'}" for text in spellings})
-
-
-def _is_usual(name: Any) -> bool:
-    """An empty method is a slip, but an empty kernel may be a method that has none."""
-    return normal(name) in ("estimator", "method", "algorithm", "model", "curve")
-
-
 def _values(numbers: pd.Series, cells: pd.Series) -> pd.Series:
     """The numbers, as integers if they all are, with the text of any cell that is not one."""
     text = cells[numbers.index[numbers.isna()]]
@@ -223,5 +216,5 @@ def _account(used: dict[str, list[Any]], ignored: list[str], skipped: list[int])
     lines = [f"Read {'; '.join(roles)}.", f"Ignored columns: {', '.join(ignored) or 'none'}."]
     if skipped:
         listed = ", ".join(map(str, skipped[:10])) + (", …" if len(skipped) > 10 else "")
-        lines.append(f"Skipped as comments or titles: rows {listed}.")
+        lines.append(f"Skipped as comments, titles or totals: rows {listed}.")
     return " ".join(lines)

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 
 from dare.core.checks import InputError
 from dare.report.fonts import cover_letters
-from dare.report.plots import COLOURS, COLUMN, PAGE, PAPER, literal, set_title
+from dare.report.plots import COLOURS, COLUMN, PAGE, PAPER, literal
 
 MOST_SAMPLES = 1500
 """More dots would hide the curves."""
@@ -32,11 +32,10 @@ def fit_figure(
         if dim == 1:
             figure = Figure((1.4 * COLUMN, 3.0), layout="constrained")
             _on_a_line(figure.subplots(), fitted, samples)
-            set_title(figure.axes[0], title)
         else:
-            figure = Figure((PAGE, 2.5), layout="constrained")
+            figure = Figure((PAGE, 2.4), layout="constrained")
             _on_a_plane(figure, *map(np.concatenate, zip(*fitted, strict=True)))
-            figure.suptitle(literal(title), fontsize="medium", wrap=True)
+        figure.suptitle(literal(title), fontsize="medium", wrap=True)
         cover_letters(figure)
     return figure
 
@@ -70,8 +69,8 @@ def _on_a_plane(figure: Figure, x: np.ndarray, truth: np.ndarray, fit: np.ndarra
             images.append(ax.tripcolor(*x.T, values, shading="gouraud", rasterized=True, **colours))
         else:
             images.append(ax.scatter(*x.T, s=2, c=values, rasterized=True, **colours))
-        ax.set(title=name, xlabel="$x_1$", box_aspect=1)
+        ax.set(title=name, xlabel="$x_1$")
         ax.margins(0 if fills_a_square else 0.03)
     axes[0].set_ylabel("$x_2$")
-    figure.colorbar(images[1], ax=axes[1], shrink=0.9)
-    figure.colorbar(images[2], ax=axes[2], shrink=0.9)
+    figure.colorbar(images[1], ax=axes[1])
+    figure.colorbar(images[2], ax=axes[2])

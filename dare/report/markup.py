@@ -1,6 +1,7 @@
 """Rows of text as CSV, plain text, Markdown and LaTeX. Users' labels stay text."""
 
 import re
+import textwrap
 import unicodedata
 import warnings
 from collections.abc import Iterable
@@ -121,9 +122,10 @@ def latex_table(cells: list[list[str]], title: str = "", remarks: Iterable[str] 
     columns = len(cells[0])
 
     def across(texts: Iterable[str]) -> list[str]:
-        return [
-            rf"\multicolumn{{{columns}}}{{l}}{{{latex_text(text)}}} \\" for text in texts if text
-        ]
+        # A line that is longer than the rows would stretch the last column.
+        width = max(sum(max(map(len, column)) + 2 for column in zip(*cells, strict=True)), 24)
+        lines = (line for text in texts for line in textwrap.wrap(text, width))
+        return [rf"\multicolumn{{{columns}}}{{l}}{{{latex_text(line)}}} \\" for line in lines]
 
     body = [*across([title]), r"\hline", header, r"\hline", *rows, r"\hline", *across(remarks)]
     lines = [rf"\begin{{tabular}}{{l{'r' * (columns - 1)}}}", *body, r"\end{tabular}"]

@@ -1,5 +1,6 @@
 """A methods paragraph, generated from a run's settings and its table."""
 
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -90,7 +91,7 @@ def _estimator(run: Run, name: str) -> str:
     description = run.settings.get("descriptions", {}).get(name) or _listing(name, settings)
     resolved = []
     for column in run.settings.get("resolved", {}).get(name, ()):
-        if column in rows and rows[column].notna().any():
+        if column in rows and (rows[column].fillna(0) != 0).any():
             resolved.append(f"{column} = {by_size(rows, column)}")
     settled = f" At the successive sizes it had {'; '.join(resolved)}." if resolved else ""
     return f"The estimator {name} was {description}.{settled}"
@@ -102,9 +103,9 @@ def _replicates(run: Run) -> list[str]:
         f"Each {'was to be' if run.missing else 'was'} fitted at {len(sizes)} sample sizes from "
         f"{sizes[0]} to {sizes[-1]}"
     )
-    listed = (
-        f"The sizes were {', '.join(map(str, sizes))}. Within a replicate all saw the same data."
-    )
+    doubles = all(larger == 2 * smaller for smaller, larger in itertools.pairwise(sizes))
+    spacing = "doubled" if doubles else f"were {', '.join(map(str, sizes))}"
+    listed = f"The sizes {spacing}, and within a replicate all estimators saw the same data."
     if precision is None:
         return [f"{fitted} in {run.settings['replicates']} independent replicates.", listed]
     counts = {name: run.rows(name).groupby("n").size() for name in run.curves}

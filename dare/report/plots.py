@@ -13,6 +13,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator, NullFormatter
 
 from dare.rates.rate import MARGIN, Rate
 from dare.rates.run import Run
@@ -180,6 +181,10 @@ def plot_multiples(
     if ax.get_ylim()[1] < 4 * ax.get_ylim()[0]:
         # A logarithmic axis has hardly any ticks over so short a range.
         ax.set_yscale("linear")
+    else:
+        ax.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+        ax.yaxis.set_major_formatter("{x:g}")
+        ax.yaxis.set_minor_formatter(NullFormatter())
     set_title(ax, title)
     legend_below(ax)
     return ax

@@ -128,11 +128,20 @@ class Summary:
                 about.setdefault(note, []).append(name)
         for name, why in self.unfitted.items():
             about.setdefault(f"No slope: {why}.", []).append(name)
-        everyone = max(len(self.rates) + len(self.unfitted), 2)
-        return [
-            f"{'All curves' if len(names) == everyone else '; '.join(names)}: {note}"
-            for note, names in about.items()
-        ]
+        return [f"{self._naming(names)}: {note}" for note, names in about.items()]
+
+    def _naming(self, names: list[str]) -> str:
+        """Several curves, in as few words as name them."""
+        everyone = [*self.rates, *self.unfitted]
+        if len(names) == len(everyone) > 1:
+            return "All curves"
+        problems = {name: self.places.get(name, ("", ""))[0] for name in everyone}
+        partial = {problems[name] for name in set(everyone) - set(names)}
+        short = (
+            name if problems[name] in partial or not problems[name] else problems[name]
+            for name in names
+        )
+        return "; ".join(dict.fromkeys(short if len(set(problems.values())) > 1 else names))
 
     def __str__(self) -> str:
         return "\n".join([plain_table(self.cells()), *self.notes()])
