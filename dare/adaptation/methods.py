@@ -154,6 +154,7 @@ class Oracle(FeatureMethod):
     """Is given the true feature map g₀, and fits only f."""
 
     kind = "oracle"
+    what_it_does = "is given g₀ and fits only f"
     knows_features = True
 
     def choose(self, key: PRNGKeyArray, data: Observed, hints: Hints) -> Any:
@@ -167,6 +168,7 @@ class SourceOnly(FeatureMethod):
     """Minimises the source loss alone. Of the translations it takes the identity."""
 
     kind = "source-only"
+    what_it_does = "minimises the source loss alone"
 
     def choose(self, key: PRNGKeyArray, data: Observed, hints: Hints) -> Any:
         if data.family != "network":
@@ -180,6 +182,7 @@ class ImportanceWeighting(SourceOnly):
     """Weights the source by the density ratio of the features, fitted by least squares in F_n."""
 
     kind = "importance-weighting"
+    what_it_does = "weights the source by a least-squares fit of the density ratio"
 
     def refit(self, model: Adapted, data: Observed) -> Adapted:
         """Refits f with the weights r = v·φ, where v = (mean_S φ φᵀ + I/√n)⁻¹ mean_T φ.
@@ -286,6 +289,7 @@ class Discrepancy(AdversarialMethod):
     """
 
     kind = "discrepancy"
+    what_it_does = "seeks the least source loss plus discrepancy over the feature maps g"
     form: Form = "exact"
 
     def check_settings(self) -> None:
@@ -309,6 +313,7 @@ class DANN(AdversarialMethod):
     """g learns to fool a classifier of domains (Ganin et al., JMLR 17, 2016)."""
 
     kind = "dann"
+    what_it_does = "trains the feature map g to fool a classifier of domains"
     weight: float = 10.0
 
     def divergence(self, source: Moments, target: Moments) -> float:
@@ -335,6 +340,7 @@ class MDD(AdversarialMethod):
     """
 
     kind = "mdd"
+    what_it_does = "penalises the discrepancy with one of its two functions fixed to the predictor"
     margin: float = 1.3
 
     def check_settings(self) -> None:
@@ -360,6 +366,7 @@ class SemiSupervised(Discrepancy):
     """
 
     kind = "semi-supervised"
+    what_it_does = "corrects the discrepancy estimator on some labelled target points"
     labels: int | None = None
 
     def check_settings(self) -> None:

@@ -50,6 +50,8 @@ class Estimator(ScikitInterface, ABC):
     kind: ClassVar[str]
     """Its name in specs."""
     setting: ClassVar[str] = "regression"
+    what_it_does: ClassVar[str]
+    """What completes "…, which" in the methods paragraph."""
     uses_hints: ClassVar[bool] = True
     """Whether `estimate` reads its hints. If not, reports say that it was told nothing."""
     traceable: ClassVar[bool] = False
@@ -90,14 +92,11 @@ class Estimator(ScikitInterface, ABC):
         """The settings at this n that the table shows, be they the user's functions or defaults."""
         return dict(vars(self).get("_resolved", {}))
 
-    def description(self) -> str:
+    def methods_phrase(self) -> str:
         """What completes "The estimator was …" in the methods paragraph."""
-        return f"`{as_a_call(self)}`"
-
-    def _with_its_summary(self) -> str:
-        """That, with the first line of the class's own documentation."""
-        summary = (type(self).__doc__ or "").partition("\n")[0].rstrip(".")
-        return f"{Estimator.description(self)} ({summary})"
+        # A subclass does something else than its parent, so it does not inherit these words.
+        what = vars(type(self)).get("what_it_does")
+        return f"`{as_a_call(self)}`" + (f", which {what}" if what else "")
 
     def cost(self, n: int, dim: int, hints: Hints) -> float:
         """A rough guess of the seconds that one fit takes on one core."""

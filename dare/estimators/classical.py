@@ -65,9 +65,9 @@ class Neighbours(Estimator):
         if self.k is not None:
             checks.whole("k", self.k, 1, checks.MAX_SIZE)
 
-    def description(self) -> str:
+    def methods_phrase(self) -> str:
         rule = "" if self.k else ", with k = ⌈n^(2b/(2b+d))/3⌉ and b = min(β, 3/2)"
-        return f"{super().description()}: the mean of the k nearest neighbours{rule}"
+        return f"{super().methods_phrase()}: the mean of the k nearest neighbours{rule}"
 
     def check(self, n: int, dim: int, hints: Hints) -> None:
         if self.k is not None and self.k > n:
@@ -108,11 +108,11 @@ class KernelRidge(Estimator):
             if getattr(self, name) is not None:
                 checks.real(name, getattr(self, name), 0, above=True)
 
-    def description(self) -> str:
+    def methods_phrase(self) -> str:
         order = "" if self.order else ", the first of 1/2, 3/2 and 5/2 to reach β or else 5/2"
         penalty = "" if self.penalty else " = n^(−(2ν+d)/(2β+d))"
         return (
-            f"{super().description()}: kernel ridge regression on y less its mean, with the penalty "
+            f"{super().methods_phrase()}: kernel ridge regression on y less its mean, with the penalty "
             f"nλ, where λ{penalty or ' is as given'}, and a Matérn kernel whose length scale is half "
             f"of each axis's range and whose order is ν{order}"
         )
@@ -167,11 +167,11 @@ class LocalPolynomial(Estimator):
         if self.bandwidth is not None:
             checks.real("bandwidth", self.bandwidth, 0, above=True)
 
-    def description(self) -> str:
+    def methods_phrase(self) -> str:
         degree = " of degree max(⌈β⌉ − 1, 1)" if self.degree is None else ""
         rule = " and a radius c·n^(−1/(2β+d)), with c chosen by leave-one-out cross-validation"
         return (
-            f"{super().description()}: a local polynomial{degree} with Epanechnikov weights"
+            f"{super().methods_phrase()}: a local polynomial{degree} with Epanechnikov weights"
             f"{'' if self.bandwidth else rule}"
         )
 

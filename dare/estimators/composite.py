@@ -39,6 +39,7 @@ class Composite(MLP):
     """
 
     kind = "composite"
+    what_it_does = "is fitted to learnt features g(x) = Ax + V ReLU(Wx + b)"
     uses_hints = False
     feature_dim: int | OfN | None = None
     restarts: int | OfN = 3

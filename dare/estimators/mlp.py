@@ -110,13 +110,13 @@ class MLP(TrainedNetwork):
             if not np.allclose(together, alone, rtol=1e-4, atol=1e-6):
                 raise InputError(f"activation must be {form}; use dare.Neural for any other")
 
-    def description(self) -> str:
+    def methods_phrase(self) -> str:
         start = (
             "He's initialisation"
             if self.plain
             else "units whose bends were spread through the data"
         )
-        return f"a fully connected network that started from {start}: {super().description()}"
+        return f"a fully connected network that started from {start}: {super().methods_phrase()}"
 
     @property
     def _is_relu(self) -> bool:

@@ -92,8 +92,8 @@ class TrainedNetwork(JaxEstimator):
             if self.learning_rate is not None or self.weight_decay:
                 raise InputError("set learning_rate and weight_decay inside your optimizer")
 
-    def description(self) -> str:
-        call = super().description()
+    def methods_phrase(self) -> str:
+        call = super().methods_phrase()
         if self.optimizer is not None:
             return call
         adam = Adam(b2=SECOND_MOMENT_DECAY)

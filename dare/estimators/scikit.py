@@ -115,7 +115,7 @@ class Scikit(Estimator):
     def kind(self) -> str:  # type: ignore[override]
         return type(self.at(A_USUAL_SIZE).model if self._makes_models else self.model).__name__
 
-    def description(self) -> str:
+    def methods_phrase(self) -> str:
         return f"`{written(self.model)}`, with any unset random_state seeded for each replicate"
 
     def functions_of_n(self) -> dict[str, Callable[[int], Any]]:

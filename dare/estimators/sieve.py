@@ -94,12 +94,12 @@ class Sieve(Estimator):
         if self.penalty is not None:
             checks.real("penalty", self.penalty, 0)
 
-    def description(self) -> str:
+    def methods_phrase(self) -> str:
         penalty = (
             "" if self.penalty is not None else ", averaged over penalties by marginal likelihood"
         )
         return (
-            f"{super().description()}: f(x) = a + bᵀx + Σⱼ cⱼ ReLU(wⱼᵀx − tⱼ), with frozen kinks spread "
+            f"{super().methods_phrase()}: f(x) = a + bᵀx + Σⱼ cⱼ ReLU(wⱼᵀx − tⱼ), with frozen kinks spread "
             f"evenly through the data, and a, b and c fitted by ridge regression{penalty}"
         )
 

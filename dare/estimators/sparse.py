@@ -96,6 +96,9 @@ class SparseNetwork(Estimator):
     """
 
     kind = "sparse"
+    what_it_does = (
+        "trains a dense network and embeds it among the sparse ones with weights within ±1"
+    )
     traceable = True
     sparsity: float | OfN = 6.0
     bound: float | OfN | None = None

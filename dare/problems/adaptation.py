@@ -100,14 +100,14 @@ class Scenario(Problem):
     def columns(self) -> Sequence[str]:
         return COLUMNS
 
-    def description(self) -> list[str]:
+    def methods_sentences(self) -> list[str]:
         return [
-            *super().description(),
+            *super().methods_sentences(),
             "Each method saw n source points with Y = h(X) + σε, where ε ~ N(0, 1) and "
             f"σ = {self.noise:g}, and n unlabelled target points.",
         ]
 
-    def definitions(self) -> dict[str, str]:
+    def column_definitions(self) -> dict[str, str]:
         fresh = f"against the noiseless function on {TEST_POINTS:,} fresh points"
         return {
             "risk": f"the mean squared error {fresh} of the target domain",

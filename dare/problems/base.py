@@ -134,11 +134,11 @@ class Problem(ABC):
         """What a reader of its rates must know, in sentences."""
         return []
 
-    def description(self) -> list[str]:
+    def methods_sentences(self) -> list[str]:
         """How its data arise, in sentences with formulas, for the methods paragraph."""
         return [f"It was {as_a_call(self)}."]
 
-    def definitions(self) -> dict[str, str]:
+    def column_definitions(self) -> dict[str, str]:
         """What each column measures, for the methods paragraph."""
         return {}
 

@@ -63,13 +63,13 @@ class Dataset(Problem):
                     f"in metrics, {column!r} needs the truth at given points, which real data lack"
                 )
 
-    def description(self) -> list[str]:
+    def methods_sentences(self) -> list[str]:
         return [
             f"It was a data set of {len(self.x):,} rows with {self.inputs} inputs. Each replicate "
             f"held out {len(self.x) - self.largest_size:,} random rows, and trained on n of the others."
         ]
 
-    def definitions(self) -> dict[str, str]:
+    def column_definitions(self) -> dict[str, str]:
         return metrics.definitions(self.metrics, "the labels", "held-out rows")
 
     @property

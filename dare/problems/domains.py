@@ -73,9 +73,9 @@ class _HolderScenario(Scenario):
     def hints(self) -> Hints:
         return Hints(self.beta, self.feature_dim or self.inputs)
 
-    def description(self) -> list[str]:
+    def methods_sentences(self) -> list[str]:
         return [
-            *super().description(),
+            *super().methods_sentences(),
             self.domains_formula(),
             *series_formula("f_s", self.beta, self.hints.dim, self._radius_of_series),
         ]

@@ -219,7 +219,7 @@ class RegressionProblem(Problem):
         """The sentences that define the target h."""
         return [f"The target h was that of {as_a_call(self)}."]
 
-    def description(self) -> list[str]:
+    def methods_sentences(self) -> list[str]:
         sentences = [f"X was {self.law_of_x.formula()}.", f"{self.law_of_y.formula()}."]
         # A subclass that draws its own targets must not inherit the formula of its parent's.
         owner = next(each for each in type(self).__mro__ if "target_formula" in vars(each))
@@ -235,7 +235,7 @@ class RegressionProblem(Problem):
             )
         return sentences
 
-    def definitions(self) -> dict[str, str]:
+    def column_definitions(self) -> dict[str, str]:
         is_matrix = isinstance(self.law_of_x, designs.Rows)
         points = "held-out rows" if is_matrix else f"{TEST_POINTS:,} fresh points"
         return metrics.definitions(self.metrics, "the noiseless target", points)

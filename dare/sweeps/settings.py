@@ -69,8 +69,8 @@ def settings_of(experiment: Experiment) -> Settings:
             "ambient_theory": problem.ambient_theory,
             "metrics": list(problem.metric_names),
             "caveats": problem.caveats(experiment.sizes),
-            "description": problem.description(),
-            "definitions": problem.definitions(),
+            "description": problem.methods_sentences(),
+            "definitions": problem.column_definitions(),
         }
         for name, problem in experiment.problems.items()
     }
@@ -96,7 +96,9 @@ def settings_of(experiment: Experiment) -> Settings:
         "precision": experiment.precision and dataclasses.asdict(experiment.precision),
         "problems": problems,
         "estimators": {name: describe(each) for name, each in experiment.estimators.items()},
-        "descriptions": {name: each.description() for name, each in experiment.estimators.items()},
+        "descriptions": {
+            name: each.methods_phrase() for name, each in experiment.estimators.items()
+        },
         "curves": curves,
         "resolved": resolved,
     }
