@@ -13,10 +13,13 @@ nav:
   - Start: README.md
   - Tutorial: docs/tutorial.md
   - Concepts: docs/concepts.md
+  - Slopes and verdicts: docs/verdicts.md
   - Problems: docs/problems.md
   - Estimators: docs/estimators.md
   - Sweeps in Python: docs/python.md
   - Commands: docs/commands.md
+  - Figures and tables: docs/output.md
+  - Your own tables: docs/tables.md
   - Specs: docs/specs.md
   - Adaptation: docs/adaptation.md
   - Scaling: docs/scaling.md

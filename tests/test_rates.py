@@ -112,6 +112,9 @@ def test_the_verdict_is_against_the_reference_if_that_belongs_to_the_theory():
     assert (rate.verdict, rate.theory, rate.judged_against) == ("matches", -0.5, "reference")
     assert "n = 256 to 65536 with the reference's there, -0.560, which tends to -0.500" in str(rate)
     assert dare.fit_rate(rows, -0.8).verdict == "slower"
+    # A curve with the asymptotic slope is not slow, although the reference is still steeper.
+    rows["reference"] = 0.9 * rows["n"] ** -0.66
+    assert "not beyond the asymptotic" in str(dare.fit_rate(rows, -0.57))
 
 
 def test_a_reference_that_has_hardly_begun_to_fall_cannot_be_matched():

@@ -103,7 +103,8 @@ def _on_verdict(rate: "Rate") -> str | None:
             "for the asymptotic rate to show."
         )
     if rate.verdict == "slower":
-        shape = "The curve levels off, but it" if rate.stalls else "The curve"
+        levels_off = rate.tail.slope > rate.theory / 2 and rate.stalls
+        shape = "The curve levels off, but it" if levels_off else "The curve"
         return f"{shape} does not by itself show why it is slower."
     return (
         "The theory bounds the worst case. This target may be smoother than declared, or the "
@@ -113,6 +114,11 @@ def _on_verdict(rate: "Rate") -> str | None:
 
 def _remedy(rate: "Rate") -> str:
     judged, doubt = rate.judged, rate.doubt
+    if judged.is_beyond(rate.margin):
+        return (
+            "The slope is off the reference's, but not beyond the asymptotic exponent. Only larger n, "
+            "where those two agree, can settle it."
+        )
     why = ""
     if doubt and judged.is_within(rate.margin):
         why = (

@@ -18,6 +18,9 @@ PILOT = 4
 BUDGET = 1000
 TAIL_FACTOR = 2.0
 """The tail's interval may be this many times as wide, as it has about twice the margin to lie within."""
+ENOUGH_FOR_A_TAIL = 0.04
+"""A tail that is not itself judged only has to rule out errors that cancel. Narrowing it beyond this
+would add a quarter to the training."""
 FEWEST_DEGREES = 7
 """An interval on fewer degrees of freedom is often narrow by luck, and stopping would select those."""
 LEAST_GROWTH, MOST_GROWTH = 1.1, 2.0
@@ -47,10 +50,12 @@ class Precision:
 
     def shortfalls(self, rate: Rate) -> np.ndarray:
         """The factors by which the variances of the whole slope and of the tail's must yet fall."""
+        rate = dataclasses.replace(rate, theory=None)
+        for_tail = max(TAIL_FACTOR * self.half_width, 0 if rate.bends else ENOUGH_FOR_A_TAIL)
         whole, tail = rate.stretches[0], rate.stretches[:2][-1]
-        widths = np.array([whole.half_width, tail.half_width / TAIL_FACTOR])
+        excess = np.array([whole.half_width / self.half_width, tail.half_width / for_tail])
         # Where all replicates but one are zero there is no interval yet.
-        return np.nan_to_num((widths / self.half_width) ** 2, nan=MOST_GROWTH)
+        return np.nan_to_num(excess**2, nan=MOST_GROWTH)
 
     def next_counts(self, rate: Rate, counts: np.ndarray, costs: np.ndarray) -> np.ndarray:
         """The replicates at each size after the next round. If they are `counts`, it is done.

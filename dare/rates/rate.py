@@ -204,17 +204,29 @@ class Rate:
         return None
 
     @property
+    def is_between(self) -> bool:
+        """Whether it leaves the reference only towards the exponent that the reference tends to.
+
+        A constant multiple of the asymptotic curve does that, and it has the theory's rate.
+        """
+        if self.theory is None or self.judged_against != "reference":
+            return False
+        judged, (low, high) = self.judged, self.judged.interval
+        is_flatter = judged.slope > (judged.predicted or 0)
+        return low <= self.theory if is_flatter else high >= self.theory
+
+    @property
     def verdict(self) -> Verdict:
         """`matches`, `faster`, `slower` or `inconclusive`.
 
         It matches if the interval of `judged` lies within the margin of its predicted slope and
         there is no `doubt`, and is faster or slower if that interval lies wholly beyond. Otherwise,
-        or if a fit is not `ok` or a size is `heavy`, it is inconclusive.
+        or if it `is_between`, a fit is not `ok` or a size is `heavy`, it is inconclusive.
         """
         judged = self.judged
         if judged.predicted is None or self.failed or self.flawed or self.heavy:
             return "inconclusive"
-        if judged.is_beyond(self.margin):
+        if judged.is_beyond(self.margin) and not self.is_between:
             return "faster" if judged.slope < judged.predicted else "slower"
         return "matches" if judged.is_within(self.margin) and not self.doubt else "inconclusive"
 

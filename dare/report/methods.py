@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from dare.core.statuses import FLAWED, MEASURED
+from dare.rates.precision import ENOUGH_FOR_A_TAIL
 from dare.rates.rate import MARGIN, TAIL_MARGINS
 from dare.rates.run import Run
 from dare.rates.stretches import SURE_OF_A_BEND
@@ -113,7 +114,7 @@ def _replicates(run: Run) -> list[str]:
         f"{fitted}.",
         listed,
         f"From {run.settings['replicates']} at each size, independent replicates were added until "
-        f"the slope's interval was within ±{precision.half_width:g} and the tail's within twice that, "
+        f"the slope's interval was within ±{precision.half_width:g} and the tail's within twice that (or ±{ENOUGH_FOR_A_TAIL}, unless the curve bent), "
         f"or the training equalled that of {precision.budget} at each size, whatever the verdict.",
         "The replicates at the successive sizes were "
         + "; ".join(f"{', '.join(map(str, each))} for {name}" for name, each in counts.items())

@@ -208,6 +208,7 @@ def diagnose_rate(
             earlier = bias_variance(problem, estimator, n=fewer, replicates=replicates, seed=seed)
     judged = rate.judged
     slow = judged.predicted is not None and judged.slope > judged.predicted + rate.margin
+    slow = slow and not rate.is_between
     cause: str | None
     if rate.cause == "training":
         cause = "training"

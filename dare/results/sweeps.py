@@ -52,7 +52,7 @@ def sweep(
             16. With `precision` they are the fewest at any size, and by default 4.
         seed: The source of all randomness.
         precision: Adds replicates, at the sizes where they buy most, until the interval of each
-            curve's slope is within ± this, and that of its tail within twice this.
+            curve's slope is within ± this, and its tail's is narrow enough for a verdict.
         budget: Stops `precision` once a curve has trained as much as this many replicates at every
             size would. By default 1,000.
         out: A folder that stores each fit as it ends. Fits that it holds are not run again.
