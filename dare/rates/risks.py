@@ -100,13 +100,17 @@ def _without_copies(fits: pd.DataFrame, replicates: pd.Series | None) -> pd.Data
         return fits.assign(replicate=fits.groupby("n").cumcount())
     if (bad := replicates.isna()).any():
         raise InputError(f"row {bad.idxmax()}: replicate is missing")
-    fits = fits.assign(replicate=replicates).drop_duplicates()
+    has_ties = fits.duplicated().any()
+    fits = fits.assign(replicate=replicates)
+    fits = fits.drop_duplicates() if has_ties else fits
     if (twice := fits.duplicated(["replicate", "n"])).any():
         raise InputError(
             f"row {twice.idxmax()} repeats the n and the replicate of an earlier row; "
             "if the table holds several curves, select one"
         )
-    if fits["replicate"].is_unique or not fits.duplicated(["n", "value"]).any():
+    if not has_ties:
+        return fits
+    if fits["replicate"].is_unique:
         return _one_of_each(fits)
     # A program that ignores its seed gives the same curve under several names.
     hashes = pd.util.hash_pandas_object(fits[["n", "value"]], index=False)

@@ -2,10 +2,8 @@
 
 import csv
 import io
-import itertools
 import warnings
 import zipfile
-from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -38,28 +36,55 @@ def read_cells(path: Path, sheet: str | None = None) -> tuple[pd.DataFrame, str]
         grid, marks = _read_parquet(path), "."
     else:
         grid, marks = _read_delimited(path)
-    grid = grid[(grid != "").any(axis=1)]
+    grid = grid[filled(grid).any(axis=1)]
     if grid.empty:
         raise InputError(f"{path} is empty")
     return grid, marks
+
+
+def filled(cells: pd.DataFrame) -> np.ndarray:
+    """Which cells are not empty. It is several times as fast as comparing them with ""."""
+    return cells.to_numpy().astype(bool)
 
 
 def count_numbers(row: list[str]) -> int:
     return sum(map(is_number, row))
 
 
-def _rows(text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
-    """pandas would need the width in advance, and would not say which line a row came from."""
-    lines = io.StringIO(text.expandtabs(1) if separator == " " else text)
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
-    return ((reader.line_num, [cell.strip() for cell in row]) for row in reader if row)
+def _split(text: str, separator: str) -> pd.DataFrame:
+    """Rows of any length, numbered from 1. Spaces and tabs in a run separate as one space does."""
+    lines = text.split("\n")
+    if separator == " ":
+        width = max(len(line.split()) for line in lines)
+    else:
+        width = max(line.count(separator) for line in lines) + 1
+    if len(lines) * width > MAX_CELLS:
+        raise InputError(f"the file is past the limit of {MAX_CELLS:,} cells; keep only the risks")
+    grid = pd.read_csv(
+        io.StringIO(text),
+        sep=r"\s+" if separator == " " else separator,
+        names=range(max(width, 2)),
+        index_col=False,
+        dtype=object,
+        na_filter=False,
+        skipinitialspace=True,
+        skip_blank_lines=False,
+    )
+    grid.index += 1
+    is_padded = any(space in text for space in " \t\u00a0\u2009\u202f\u3000" if space != separator)
+    if not is_padded:
+        return grid
+    stripped = {place: list(map(str.strip, cells.tolist())) for place, cells in grid.items()}
+    return pd.DataFrame(stripped, grid.index, dtype=object)
 
 
 def _separator(text: str) -> str:
     """Among those that find rows of numbers, the one that leaves the fewest other cells in them."""
-    found = {}
+    lines, found = [line for line in text[: 2**16].split("\n") if line][:HEAD], {}
     for separator in SEPARATORS:
-        head = (row for _, row in itertools.islice(_rows(text[: 2**16], separator), HEAD))
+        # A line at a time, because a wrong separator can leave a quote open.
+        head = (next(csv.reader([line], delimiter=separator)) for line in lines)
+        head = ([cell.strip() for cell in row] for row in head)
         found[separator] = [row for row in head if count_numbers(row) > 1]
     most = max(map(len, found.values()))
     if not most:
@@ -78,20 +103,17 @@ def _read_delimited(path: Path) -> tuple[pd.DataFrame, str]:
     text = read_text(path)
     try:
         separator = _separator(text)
-        rows = dict(_rows(text, separator))
-    except csv.Error as error:
-        raise InputError(f"{path} is not a table: {error}") from None
-    if len(rows) * max(map(len, rows.values()), default=0) > MAX_CELLS:
-        raise InputError(f"{path} is past the limit of {MAX_CELLS:,} cells; keep only the risks")
-    columns = itertools.zip_longest(*rows.values(), fillvalue="")
-    grid = pd.DataFrame(dict(enumerate(columns)), np.fromiter(rows, int), dtype=object)
+        grid = _split(text, separator)
+    except (csv.Error, pd.errors.ParserError) as error:
+        raise InputError(f"{path} is not a table: {str(error).strip()}") from None
     # Where commas separate cells, a decimal comma can only stand inside quotes.
     return grid, "." if separator == "," and '"' not in text else MARKS
 
 
 def _as_text(table: pd.DataFrame) -> pd.DataFrame:
-    text = table.astype(object).map(lambda value: str(value).strip())
-    return text.astype(object).mask(table.isna(), "")
+    text = [[str(value).strip() for value in column.tolist()] for _, column in table.items()]
+    grid = pd.DataFrame(dict(enumerate(text)), table.index, dtype=object)
+    return grid.mask(table.isna().to_numpy(), "")
 
 
 def _read_workbook(path: Path, sheet: str | None) -> tuple[pd.DataFrame, str]:
@@ -129,5 +151,5 @@ def _read_parquet(path: Path) -> pd.DataFrame:
     except ValueError as error:
         raise InputError(f"{path} is not a Parquet file: {error}") from None
     table = table.reset_index(drop=not any(table.index.names))
-    rows = [list(map(str, table.columns)), *_as_text(table).to_numpy().tolist()]
-    return pd.DataFrame(rows, dtype=object)
+    header = pd.DataFrame([list(map(str, table.columns))], dtype=object)
+    return pd.concat([header, _as_text(table)], ignore_index=True)

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from dare.core.checks import InputError
-from dare.reading.cells import HEAD, count_numbers
+from dare.reading.cells import HEAD, count_numbers, filled
 from dare.reading.numbers import is_number
 
 RULE = re.compile(r"[\s:|+=_─-]*[=_─-]{2}[\s:|+=_─-]*")
@@ -55,13 +55,15 @@ def find_table(grid: pd.DataFrame, names_size: Callable[[str], bool], wide: bool
     else:
         first, header, body = start, _names(head[start], width), grid.loc[start + 1 :]
 
-    is_header = (body == grid.loc[first]).all(axis=1) & (start is not None)
+    alike = body[body[1] == grid[1][first]]
+    repeats_header = (alike == grid.loc[first]).all(axis=1) & (start is not None)
+    is_header = repeats_header.reindex(body.index, fill_value=False)
     is_text = _is_remark(body) & ~is_header
     cells = body[~(is_header | is_text)]
     header = _beside(header, cells)
     cells = cells.reindex(columns=range(len(header)), fill_value="")
     cells = cells.set_axis([name or str(place) for place, name in enumerate(header, 1)], axis=1)
-    cells = cells.loc[:, (cells != "").any().to_numpy() | np.array(header, bool)]
+    cells = cells.loc[:, filled(cells).any(axis=0) | np.array(header, bool)]
 
     above = grid.loc[: first - 1].tail(1)
     remarks = {n: " ".join(filter(None, row)) for n, *row in body[is_text].itertuples()}
@@ -115,11 +117,11 @@ def _header_row(
 
 def _is_remark(body: pd.DataFrame) -> pd.Series:
     """Rules, comments and titles. A label may begin with #, and is then kept."""
-    first = body[0]
-    marked = first.isin([text for text in first.unique() if text.startswith(("#", "%"))])
-    lonely = (body != "").sum(axis=1) == 1
-    ruled = body[1].isin([text for text in body[1].unique() if text[:2] in ("--", ":-", "==")])
-    labels = set(first[~marked])
+    first, second = (body[place].to_numpy("U2") for place in (0, 1))
+    marked = np.isin(first.astype("U1"), ["#", "%"])
+    lonely = filled(body).sum(axis=1) == 1
+    ruled = np.isin(second, ["--", ":-", "=="])
+    labels = set(body[0][~marked].tolist()) if marked.any() else set()
 
     def is_remark(row: list[str]) -> bool:
         if not count_numbers(row):

@@ -1,13 +1,17 @@
 """Numbers as people type them: with either decimal mark, grouped digits, or a size's suffix."""
 
+import contextlib
 import math
 import re
 
+import numpy as np
 import pandas as pd
 
 from dare.core.checks import InputError
 
 MARKS = ".,"
+SAMPLE = 1000
+"""This many cells stand for a whole column."""
 SUFFIXES = {"k": 1e3, "K": 1e3, "M": 1e6, "B": 1e9, "G": 1e9, "T": 1e12}
 FULL_WIDTH = {code + 0xFEE0: code for code in range(0x21, 0x7F)}
 POWER = re.compile(r"(2|10)(?:\^|\*\*)\{?(-?\d{1,2})\}?")
@@ -47,9 +51,24 @@ def is_number(cell: str) -> bool:
 
 
 def is_numeric(cells: pd.Series) -> bool:
-    """Whether most of a column's filled cells are numbers. The first thousand stand for all."""
-    filled = cells[cells != ""].head(1000)
+    """Whether most of a column's filled cells are numbers."""
+    filled = cells.iloc[np.flatnonzero(cells.to_numpy(object).astype(bool))[:SAMPLE]]
     return bool(len(filled)) and filled.map(is_number).mean() >= 0.5
+
+
+def _with_mark(cells: pd.DataFrame, mark: str) -> pd.DataFrame:
+    columns = {}
+    for place, (name, column) in enumerate(cells.items()):
+        codes, texts = column.factorize()
+        values = None
+        if mark == ".":
+            # Most columns are as Python writes them, and NumPy reads those ten times as fast.
+            with contextlib.suppress(ValueError):
+                values = texts.to_numpy(object).astype(float)
+        if values is None:
+            values = np.array([to_number(text, mark, size=not place) for text in texts.tolist()])
+        columns[name] = values[codes]
+    return pd.DataFrame(columns, cells.index)
 
 
 def read_numbers(cells: pd.DataFrame, marks: str) -> pd.DataFrame:
@@ -58,15 +77,13 @@ def read_numbers(cells: pd.DataFrame, marks: str) -> pd.DataFrame:
     A cell that is no number becomes NaN. A file that reads differently with each mark is refused.
     """
 
-    def with_mark(mark: str) -> pd.DataFrame:
-        columns = {}
-        for place, (name, column) in enumerate(cells.items()):
-            codes, texts = column.factorize()
-            values = pd.Series([to_number(text, mark, size=not place) for text in texts])
-            columns[name] = values.to_numpy(float)[codes]
-        return pd.DataFrame(columns, cells.index)
+    def unread(numbers: pd.DataFrame) -> int:
+        return numbers.isna().sum(axis=None)
 
-    first, *others = sorted(map(with_mark, marks), key=lambda each: each.isna().sum(axis=None))
+    # The first rows nearly always rule one mark out, which saves reading the rest with it.
+    early = {mark: unread(_with_mark(cells.head(SAMPLE), mark)) for mark in marks}
+    possible = [mark for mark in marks if early[mark] == min(early.values())]
+    first, *others = sorted((_with_mark(cells, mark) for mark in possible), key=unread)
     for second in others:
         if not first.isna().equals(second.isna()):
             continue

@@ -114,7 +114,8 @@ def _replicates(run: Run) -> list[str]:
         f"{fitted}.",
         listed,
         f"From {run.settings['replicates']} at each size, independent replicates were added until "
-        f"the slope's interval was within ±{precision.half_width:g} and the tail's within twice that (or ±{ENOUGH_FOR_A_TAIL}, unless the curve bent), "
+        f"the slope's interval was within ±{precision.half_width:g} and the tail's within "
+        f"twice that (or ±{ENOUGH_FOR_A_TAIL}, unless the curve bent), "
         f"or the training equalled that of {precision.budget} at each size, whatever the verdict.",
         "The replicates at the successive sizes were "
         + "; ".join(f"{', '.join(map(str, each))} for {name}" for name, each in counts.items())
