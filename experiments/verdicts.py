@@ -165,7 +165,7 @@ def savings(seed, runs):
     from dare.sweeps.rounds import costs_of
 
     atlas = Spec.read(Path(__file__).parent / "specs" / "atlas.toml").experiment()
-    atlas = dataclasses.replace(atlas, seed=seed, replicates=PILOT, precision=Precision(0.02))
+    atlas = dataclasses.replace(atlas, seed=seed, replicates=PILOT, precision=Precision(0.01))
     result = sweeps.run(atlas, out=f"runs/savings-{seed}", progress=True)
     for name, (problem, estimator) in result.curves.items():
         rate, rows = result.rate(name), result.rows(name)
