@@ -25,7 +25,8 @@ def test_a_sweep_prints_json_alone_and_fills_its_folder(command, tmp_path):
     again = json.loads(
         command("fit", folder / "risks.csv", "--beta", 1, "--dim", 2, "--json").stdout
     )
-    assert [record["interval"] for record in again] == [record["interval"] for record in records]
+    for key in "interval", "predicted_slope", "verdict":
+        assert [record[key] for record in again] == [record[key] for record in records]
 
 
 @pytest.mark.slow

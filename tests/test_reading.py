@@ -46,7 +46,7 @@ VARIANTS = {
     "two files joined": CLEAN.replace("knn,500,0", "method,n,replicate,risk\nknn,500,0"),
     "a label in capitals": CLEAN.replace("krr,1000,0", "KRR,1000,0"),
     "full width": CLEAN.replace("krr,1000,0", "ｋｒｒ,１０００,0"),
-    "units and a total": CLEAN.replace("risk\n", "risk\n,count,,y²\n") + "Total,,,0.7\n",
+    "units and a total": CLEAN.replace("risk\n", "risk\n,count,,y²\n") + "Total,14000,6,0.7\n",
     "a row commented out": CLEAN + "#krr,4000,0,0.9\n# knn,4000,0,0.9\n",
     "a title with numbers": "Run,3,of,5\nn = 500 to 2000\n" + CLEAN,
     "suffixes": CLEAN.replace(",1000", ",1k").replace(",500", ",0.5k"),
@@ -177,3 +177,10 @@ def test_a_setting_divides_curves_and_an_outcome_does_not(tmp_path):
     assert names(lambda n, seed: 8 << seed // 2) == ["other=8", "other=16"]
     assert names(lambda n, seed: 10 + (n + seed) % 3) == ["t"]
     assert names(lambda n, seed: 16 * n) == ["t"]
+
+
+def test_a_wide_table_may_have_gaps_spreads_and_settings(tmp_path):
+    text = "beta,n,a,a std,b\n1,1,.8,.1,.6\n1,2,.4,.1,.3\n1,4,.2,.1,\n2,1,.9,.1,.5\n2,2,.3,.1,.2\n"
+    curves = contents(read(tmp_path, text, wide=True))
+    assert list(curves) == ["beta=1, a", "beta=1, b", "beta=2, a", "beta=2, b"]
+    assert curves["beta=1, b"] == [(1, 0.6), (2, 0.3)]

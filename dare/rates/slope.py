@@ -68,6 +68,7 @@ class Curve:
         counts = np.bincount(places)
         with np.errstate(divide="ignore", invalid="ignore"):
             centre, influences = CENTRES[statistic](risks, places, counts)
+        influences[np.isinf(influences)] = np.nan
         return Curve(sizes, counts, centre, statistic, risks, places, replicates, influences)
 
     @property

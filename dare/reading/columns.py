@@ -23,7 +23,8 @@ REPLICATES = (
 RISK_WORDS = {"risk", "mse", "mise", "rmse", "mae", "error", "err", "loss"}
 CENTRES = {"mean", "median", "average", "avg"}
 """Alone, these name a risk too. The column `error` beside one may be its standard error."""
-SIDE_WORDS = {"train", "training", "std", "sd", "se", "sem", "stderr", "standard", "ci", "var"}
+SPREAD_WORDS = {"std", "sd", "se", "sem", "stderr", "ci"}
+SIDE_WORDS = {"train", "training", "standard", "var", *SPREAD_WORDS}
 """A column with one of these words says something about a risk, but is not the one to fit."""
 ROOT_WORDS = {"rmse", "rms", "root"}
 UNSQUARED_WORDS = {"mae", "abs", "absolute", "l1", "l2", "linf", "sup", "max", "norm", "accuracy"}

@@ -38,8 +38,8 @@ def _spelt_alike(key: pd.Series) -> pd.Series:
     spellings = {}
     for text in key.value_counts().index:
         plain = unicodedata.normalize("NFKC", text).casefold().rstrip(".")
-        spellings[text] = commonest.setdefault(plain, text)
-    return key if len(commonest) == len(spellings) else key.map(spellings)
+        spellings[text] = commonest.setdefault(plain, unicodedata.normalize("NFC", text))
+    return key if all(old == new for old, new in spellings.items()) else key.map(spellings)
 
 
 def _with_their_column(labels: pd.Series) -> pd.Series:

@@ -64,8 +64,10 @@ class Spec:
         for folder in (Path.cwd(), *([path.resolve().parent] if path else [])):
             if str(folder) not in sys.path:
                 sys.path.append(str(folder))
+        # Text that was copied from a web page has no-break spaces, which TOML does not allow.
+        text = read_text(path).replace("\N{NO-BREAK SPACE}", " ") if path else ""
         try:
-            top = _normalised(tomllib.loads(read_text(path)) if path else {})
+            top = _normalised(tomllib.loads(text))
         except tomllib.TOMLDecodeError as error:
             raise InputError(f"{path} is not valid TOML: {error}") from None
         if path and not top:

@@ -13,14 +13,14 @@ from dare.core.checks import InputError
 from dare.core.columns import LEADING
 from dare.reading import columns, normal
 from dare.reading.cells import read_cells
-from dare.reading.curves import blocks_are_curves, curve_columns
+from dare.reading.curves import CURVE_NAMES, blocks_are_curves, curve_columns
 from dare.reading.labels import curve_labels
 from dare.reading.layout import Layout, find_table
 from dare.reading.numbers import MARKS, is_number, is_numeric, read_numbers
 
 MAX_CURVES = 2000
 """Each curve takes some milliseconds, and more than this means that a wrong column names them."""
-TOTALS = "total", "totals", "sum", "average", "mean", "all"
+TOTALS = "total", "totals", "grand total", "sum", "average", "mean"
 
 
 class Reading(NamedTuple):
@@ -81,6 +81,8 @@ def read_table(
     wanted = [normal(n)] if n else columns.SIZES
     layout = find_table(grid, lambda cell: columns.answers_to(cell, wanted), wide and not n)
     cells = layout.cells
+    if cells.empty:
+        raise InputError(f"{path} has a header and no rows")
     if cells.columns.has_duplicates:
         raise InputError(f"two columns are named {cells.columns[cells.columns.duplicated()][0]!r}")
 
@@ -101,7 +103,7 @@ def read_table(
     roles = [replicate, None if status is None else status.name]
     free = free.drop(columns=roles, errors="ignore")
     if wide and not risks:
-        risks = [name for name in free if is_numeric(free[name]) and not _counts_rows(free[name])]
+        risks = [name for name in free if _is_a_curve(free[name])]
     risks = risks or [columns.risk_column(free)]
     free = free.drop(columns=risks, errors="ignore")
     if len({size, replicate, *risks}) < len(risks) + 2:
@@ -110,6 +112,8 @@ def read_table(
     numbers = read_numbers(cells[[size, *risks]], decimal or marks)
     if (idle := _hold_no_fit(cells, numbers)).any():
         layout = layout.without(idle)
+        if layout.cells.empty:
+            raise InputError(f"the columns {size} and {risks[0]} hold no numbers")
         cells, free, numbers = layout.cells, free[~idle], numbers[~idle]
         status = None if status is None else status[~idle]
     if by is None:
@@ -117,6 +121,8 @@ def read_table(
     table = pd.DataFrame({"n": numbers[size], "status": "ok" if status is None else status})
     if replicate:
         table["replicate"] = cells[replicate].mask(cells[replicate] == "")
+    if is_a_sweeps := set(LEADING) <= set(cells) and risks == ["risk"] and "reference" in free:
+        table["reference"] = pd.to_numeric(free.pop("reference"), errors="coerce")
     columns_of_keys = [cells[key] if key in cells else layout.blocks.rename(key) for key in keys]
     labels = curve_labels([each[table.index] for each in columns_of_keys], table)
     groups = table.groupby(labels or [pd.Series("", table.index)], sort=False)
@@ -130,9 +136,11 @@ def read_table(
             name = ", ".join(filter(None, parts)) or path.name.partition(".")[0] or path.name
             if name in curves:
                 raise InputError(f"two curves would be named {name!r}; spell their labels apart")
-            curves[name] = rows.assign(
-                n=_values(rows["n"], cells[size]),
-                risk=_values(numbers[column][rows.index], cells[column]),
+            # A gap in a wide table is a size at which that curve was not run.
+            own = rows[cells[column][rows.index] != ""] if wide or len(risks) > 1 else rows
+            curves[name] = own.assign(
+                n=_values(own["n"], cells[size]),
+                risk=_values(numbers[column][own.index], cells[column]),
             )
             sources[name] = column
     used: dict[str, list[Any]] = {
@@ -141,6 +149,7 @@ def read_table(
         "replicates": roles[:1],
         "status": roles[1:],
         "curves": keys,
+        "reference": ["reference"] * is_a_sweeps,
     }
     ignored = [name for name in free if name not in keys]
     return Reading(curves, sources, _account(used, ignored, layout.skipped))
@@ -156,10 +165,21 @@ def _key(layout: Layout, name: str) -> str:
 
 
 def _hold_no_fit(cells: pd.DataFrame, numbers: pd.DataFrame) -> pd.Series:
-    """Rows of units, which have no number, and rows of totals, which have no size."""
-    sizeless = cells[numbers.iloc[:, 0].isna()]
-    are_totals = sizeless.map(lambda cell: cell.casefold().rstrip(":") in TOTALS).any(axis=1)
-    return numbers.isna().all(axis=1) | are_totals.reindex(cells.index, fill_value=False)
+    """Rows of units, which have no number, and a last row whose label says that it sums the rest."""
+    idle = numbers.isna().all(axis=1)
+    for name, cell in cells.iloc[-1].items():
+        # A method may be called "mean", but it then has more rows than one.
+        if cell.casefold().rstrip(":") in TOTALS and (cells[name] == cell).sum() == 1:
+            idle.iloc[-1] = True
+    return idle
+
+
+def _is_a_curve(column: pd.Series) -> bool:
+    """In a wide table, any numbers that are not an index, a spread, or a setting such as β."""
+    name = str(column.name)
+    is_setting = columns.answers_to(name, CURVE_NAMES) and column.nunique() <= len(column) / 2
+    is_spread = bool(columns.SPREAD_WORDS & set(columns.words(name)))
+    return is_numeric(column) and not (_counts_rows(column) or is_setting or is_spread)
 
 
 def _counts_rows(column: pd.Series) -> bool:
