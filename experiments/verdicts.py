@@ -19,10 +19,14 @@ from pathlib import Path
 import checks
 import numpy as np
 import pandas as pd
-from scipy.stats import norm
+from scipy.stats import norm, t
+from sklearn.dummy import DummyRegressor
 
 import dare
 from dare.rates.precision import PILOT, Precision
+from dare.reading.spec import Spec
+from dare.results import sweeps
+from dare.sweeps.rounds import costs_of
 
 SIZES = 2 ** np.arange(8, 15)
 STEPS = np.arange(len(SIZES)) - len(SIZES) // 2
@@ -145,7 +149,10 @@ def faults(seed, runs):
         "capacity": [(plane, dare.Sieve(width=16)), (plane, dare.MLP(width=4))],
         "optimisation": [(line, dare.MLP(steps=60)), (plane, dare.MLP(learning_rate=1e-4))],
         "a floor": [(dare.Holder(1, 1, errors="student-t(3)"), dare.MLP(loss="pinball(0.75)"))],
-        "n too small": [(dare.Holder(1, 2, noise=60), dare.Sieve())],
+        "n too small": [
+            (dare.Holder(1, 2, noise=60), dare.Sieve()),
+            (dare.Holder(1, 2, noise=300), DummyRegressor(strategy="constant", constant=0)),
+        ],
     }
     for cause, cases in planted.items():
         for problem, estimator in cases:
@@ -153,17 +160,13 @@ def faults(seed, runs):
             found = result.rate().verdict, result.diagnose().cause
             yield {
                 "planted": cause,
-                "estimator": estimator.kind,
+                "estimator": next(iter(result.curves)),
                 "found": ", ".join(map(str, found)),
             }
 
 
 def savings(seed, runs):
     """Equal replicates are credited with the best case: no pilot, no overshoot and known spreads."""
-    from dare.reading.spec import Spec
-    from dare.results import sweeps
-    from dare.sweeps.rounds import costs_of
-
     atlas = Spec.read(Path(__file__).parent / "specs" / "atlas.toml").experiment()
     atlas = dataclasses.replace(atlas, seed=seed, replicates=PILOT, precision=Precision(0.01))
     result = sweeps.run(atlas, out=f"runs/savings-{seed}", progress=True)
@@ -177,12 +180,11 @@ def savings(seed, runs):
         variance = scaled @ risks.corr().to_numpy() @ scaled
         equal = equal_replicates(variance, rate.stretches[0].half_width)
         spent = costs @ rate.replicates / costs.sum()
-        yield {"curve": name, "±": rate.stretches[0].half_width, "spent": spent, "equal": equal}
+        widths = {"±": rate.stretches[0].half_width, "verdict": rate.verdict}
+        yield {"curve": name, **widths, "spent": spent, "equal": equal, "ratio": spent / equal}
 
 
 def equal_replicates(variance, half_width):
-    from scipy.stats import t
-
     counts = np.arange(2, 10_000)
     return counts[np.argmax(t.ppf(0.975, counts - 1) ** 2 * variance / counts <= half_width**2)]
 
