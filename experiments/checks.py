@@ -5,7 +5,6 @@
 Those that print seconds need an idle machine.
 """
 
-import json
 import os
 import resource
 import subprocess
@@ -38,13 +37,9 @@ def measured(*arguments, folder):
 
 
 def bare(folder):
-    """A bare sweep on five seeds. Only the first has to compile."""
-    for seed in range(81, 86):
-        output, seconds, _ = measured("sweep", "--seed", seed, "--json", folder=folder)
-        print(
-            f"seed {seed}: {seconds:.1f} s",
-            [(round(c["slope"], 3), c["verdict"]) for c in json.loads(output)],
-        )
+    """The commands with no arguments. Only the first sweep has to compile."""
+    for seed in range(81, 84):
+        print(f"sweep: {measured('sweep', '--seed', seed, folder=folder)[1]:.1f} s")
     print(f"adapt: {measured('adapt', folder=folder)[1]:.1f} s")
     print(f"--help: {measured('--help', folder=folder)[1]:.2f} s")
     print(f"fit: {measured('fit', 'runs/sweep-001/risks.csv', folder=folder)[1]:.2f} s")

@@ -154,6 +154,7 @@ def test_the_methods_paragraph_has_the_users_code_and_settings(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("error:constrained_layout")
 def test_every_figure_draws_inside_its_page_with_truetype_fonts():
     root = Path(__file__).parents[1]
     for name, figure in all_figures(root / "experiments" / "results"):

@@ -31,11 +31,11 @@ def _rates(result: Result, problem: str) -> dict[str, Rate]:
     return {estimator: result.rate(name) for name, (_, estimator) in curves.items()}
 
 
-def _panels(figure: Figure, result: Result, problems: dict[str, str], ylabel: str = "risk") -> None:
+def _panels(figure: Figure, result: Result, problems: dict[str, str]) -> None:
     for ax, (title, problem) in zip(
         figure.subplots(1, len(problems)), problems.items(), strict=True
     ):
-        plot_rates(_rates(result, problem), ax, ylabel=ylabel).set_title(title)
+        plot_rates(_rates(result, problem), ax, ylabel="squared error").set_title(title)
 
 
 def targets(figure: Figure, folder: Path) -> None:
@@ -54,8 +54,6 @@ def rates(figure: Figure, folder: Path) -> None:
         rf"$\beta = {b}$, $d = {d}$": f"beta={b}, dim={d})" for b, d in ((1, 1), (1, 2), (2, 3))
     }
     _panels(figure, read_result(folder, "atlas"), cases)
-    for ax in figure.axes:
-        legend_below(ax)
 
 
 def atlas(figure: Figure, folder: Path) -> None:
@@ -71,8 +69,9 @@ def compositions(figure: Figure, folder: Path) -> None:
     for ax, beta in zip(figure.subplots(1, 2), (1, 2), strict=True):
         problem = f"beta={beta}, dim=8"
         curves = _rates(learnt, problem) | _rates(given, problem)
-        plot_rates(curves, ax).set_title(rf"$\beta = {beta}$, $d = 8$, $d_g = 2$")
-        legend_below(ax, 2)
+        plot_rates(curves, ax, ylabel="squared error").set_title(
+            rf"$\beta = {beta}$, $d = 8$, $d_g = 2$"
+        )
 
 
 def theorem_1(figure: Figure, folder: Path) -> None:
@@ -187,13 +186,13 @@ def speed(figure: Figure, folder: Path) -> None:
 
 SIZES: dict[Callable[[Figure, Path], None], tuple[float, float]] = {
     targets: (PAGE, 2.2),
-    rates: (PAGE, 3.1),
+    rates: (PAGE, 3.4),
     atlas: (COLUMN, 3.7),
     plain_recipe: (COLUMN, 3.2),
-    compositions: (PAGE, 3.3),
-    theorem_1: (PAGE, 3.9),
+    compositions: (PAGE, 3.8),
+    theorem_1: (PAGE, 4.2),
     theorem_2: (COLUMN, 3.3),
-    theorem_3: (PAGE, 3.5),
+    theorem_3: (PAGE, 4.3),
     constant: (PAGE, 3.0),
     features: (PAGE, 2.3),
     speed: (PAGE, 3.1),

@@ -13,6 +13,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.font_manager import FontProperties
 from matplotlib.ticker import LogLocator, NullFormatter
 
 from dare.rates.rate import MARGIN, Rate
@@ -23,8 +24,8 @@ from dare.report.tables import Summary
 
 COLUMN, PAGE = 3.4, 7.0
 """Figure widths in inches."""
-LINE = 52
-"""The characters of a title or a legend that fit across a column."""
+LETTER_WIDTH = 0.55
+"""The mean width of a letter, as a share of the font's size."""
 COLOURS = "#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"
 """Okabe and Ito's palette. Markers repeat the distinction, so that it survives in grey."""
 MARKERS = "os^DvP*Xh"
@@ -62,8 +63,19 @@ def literal(text: str) -> str:
     )
 
 
+def _wrapped(ax: Axes, text: str, font: str) -> str:
+    """Text in lines that fit the panel. One that is too wide makes the layout shrink the axes."""
+    grid = ax.get_gridspec()
+    inches = ax.figure.bbox.width / ax.figure.dpi / (grid.ncols if grid else 1)
+    size = FontProperties(size=matplotlib.rcParams[font]).get_size_in_points()
+    # The ticks, the axis label and a legend's markers take this much.
+    spare_inches = 0.6
+    letters = int((inches - spare_inches) * 72 / (LETTER_WIDTH * size))
+    return textwrap.fill(text, max(letters, 20), break_long_words=False, break_on_hyphens=False)
+
+
 def set_title(ax: Axes, title: str) -> None:
-    ax.set_title(textwrap.fill(literal(title), LINE))
+    ax.set_title(_wrapped(ax, literal(title), "axes.titlesize"))
     cover_letters(ax.title)
 
 
@@ -90,6 +102,8 @@ def legend_below(ax: Axes, columns: int = 1) -> None:
         handletextpad=0.4,
         **place,
     )
+    for text in legend.get_texts():
+        text.set_text(_wrapped(ax, text.get_text(), "legend.fontsize"))
     cover_letters(legend)
 
 
@@ -104,9 +118,11 @@ def plot_rates(
 ) -> Axes:
     """Risks with pointwise 95% bands, and in each curve's colour its judged fit and its theory."""
     ax = axes_or_new(ax)
+    theories = {_theory(rate) for rate in rates.values() if rate.theory is not None}
     for index, (name, rate) in enumerate(rates.items()):
         look, judged = style(index), rate.judged
-        _points(ax, rate, np.ones(1), _label(name, rate), look | {"linestyle": "none"})
+        label = _label(name, rate, with_theory=len(theories) > 1)
+        _points(ax, rate, np.ones(1), label, look | {"linestyle": "none"})
         log_n = np.log(judged.sizes)
         middle = np.log(rate.fitted_risk[-len(log_n) :]).mean()
         fit = middle + judged.slope * (log_n - log_n.mean())
@@ -116,6 +132,9 @@ def plot_rates(
             shape = rate.theory * log_n + (rate.log_power * np.log(log_n) if rate.log_power else 0)
             line = np.exp(fit[0] + shape - shape[0])
             ax.plot(judged.sizes, line, "--", color=look["color"], linewidth=0.8)
+    if theories:
+        label = f"{theories.pop() if len(theories) == 1 else 'theory'}, in its curve's colour"
+        ax.plot([], [], "--", color="0.2", linewidth=0.9, label=label)
     _guides(ax, list(rates.values()))
     statistic = next((rate.statistic for rate in rates.values()), "mean")
     has_statistic = ylabel.lower().startswith(statistic)
@@ -132,27 +151,29 @@ def _points(ax: Axes, rate: Rate, unit: np.ndarray, label: str, look: dict[str, 
     ax.plot(rate.sizes, rate.fitted_risk / unit, label=label, **look)
 
 
-def _label(name: str, rate: Rate) -> str:
+def _theory(rate: Rate) -> str:
+    logarithm = f" with (log n)^{rate.log_power:.3g}" if rate.log_power else ""
+    return signed(f"theory {rate.theory:.3f}{logarithm}")
+
+
+def _label(name: str, rate: Rate, *, with_theory: bool) -> str:
     """It has no mathematics, which would keep matplotlib from using a second font for the name."""
     judged = rate.judged
-    error = f" ± {judged.half_width:.3f}" if math.isfinite(judged.half_width) else ""
+    error = f"\u00a0±\u00a0{judged.half_width:.3f}" if math.isfinite(judged.half_width) else ""
     slopes = f"{rate.slope:.3f}, tail " * rate.bends + f"{judged.slope:.3f}{error}"
     parts = [f"{literal(name)}: {signed(slopes)}"]
     parts += [f"{rate.failed} failed"] if rate.failed else []
     if rate.theory is not None:
-        logarithm = f" with (log n)^{rate.log_power:.3g}" if rate.log_power else ""
-        parts.append(signed(f"{rate.verdict} (theory {rate.theory:.3f}{logarithm})"))
-    return (", " if len(", ".join(parts)) <= LINE + 4 else ",\n").join(parts)
+        parts.append(f"{rate.verdict} ({_theory(rate)})" if with_theory else rate.verdict)
+    return ", ".join(parts)
 
 
 def _guides(ax: Axes, rates: list[Rate]) -> None:
     """The lines that curves share, each once."""
     guides: dict[tuple[str, str], tuple[Any, Any, Any]] = {}
     for rate in rates:
-        if rate.theory is not None:
-            guides["theory, in its curve's colour", ""] = [], [], "--"
         if rate.reference is not None:
-            decides = ", whose slope is to be matched" if rate.judged_against == "reference" else ""
+            decides = ", the slope to match" if rate.judged_against == "reference" else ""
             guides[f"reference{decides}", str(rate.reference)] = rate.sizes, rate.reference, ":"
         if rate.floor is not None:
             guides["lower bound", str(rate.floor)] = rate.sizes, rate.floor, "-."
