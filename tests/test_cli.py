@@ -65,6 +65,15 @@ def test_adapt_prints_the_terms_and_any_column_can_be_fitted(cli, tmp_path):
     assert "theorem3_gap is -" in cli("fit", "a", "--risk-column", "theorem3_gap")[2]
 
 
+def test_fits_are_drawn_where_they_can_be_and_odd_letters_get_one_warning(cli, tmp_path):
+    named = "--estimator", "knn", "--set", "knn.name=提案"
+    _, _, err = cli("sweep", *SMALL, *named, "--dim", 1, "--dim", 3, "--no-diagnose", "--out", "a")
+    assert err.count("Warning: pdfLaTeX cannot print 提案") == 1
+    code, _, err = cli("figures", "a", "--fits")
+    assert (code, "is not drawn: a fit can be drawn for d = 1 or 2" in err) == (0, True)
+    assert [path.name for path in tmp_path.glob("a/fit-*.png")] == ["fit-1.png"]
+
+
 def test_a_dry_run_counts_and_writes_nothing(cli, tmp_path):
     plan = json.loads(cli("sweep", "--beta", 1, "--beta", 2, "--dry-run", "--json")[1])
     assert plan["fits"] == 2 * 2 * 7 * 4

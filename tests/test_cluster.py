@@ -99,3 +99,10 @@ def test_killed_workers_end_with_a_message_and_a_run_that_resumes(
             risks(dare.Holder(), estimator, client=client, out=tmp_path)
     assert dare.load(tmp_path).table.equals(risks_at_64.table)
     assert risks(dare.Holder(), estimator, out=tmp_path) == risks(dare.Holder(), estimator)
+
+
+def test_rounds_run_on_a_cluster_as_they_do_here(client):
+    arguments = dare.Holder(1, 1), "sieve", [64, 256, 1024]
+    there = dare.sweep(*arguments, precision=0.15, client=client).table
+    assert there["replicate"].max() > 4
+    assert there.equals(dare.sweep(*arguments, precision=0.15).table)

@@ -1,5 +1,6 @@
 """`dare figures`."""
 
+import sys
 from pathlib import Path
 
 from dare.core import checks
@@ -44,9 +45,9 @@ def _draw_fits(result: Result, folder: Path) -> None:
 
     keep_compiled_code()
     for number, name in enumerate(result.curves, 1):
-        problem = result.settings["problems"][result.locate(name)[0]]["settings"]
-        if problem.get("dim") in (1, 2):
-            fit = result.replay(name, n=int(result.rows(name)["n"].max()))
-            print(*save(fit.plot(), folder / f"fit-{number}"), sep="\n")
+        try:
+            figure = result.replay(name, n=int(result.rows(name)["n"].max())).plot()
+        except InputError as error:
+            print(f"{name} is not drawn: {error}", file=sys.stderr)
         else:
-            print(f"{name} is not drawn, as a fit needs d = 1 or 2.")
+            print(*save(figure, folder / f"fit-{number}"), sep="\n")

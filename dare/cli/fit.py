@@ -12,7 +12,7 @@ from dare.core.checks import InputError
 from dare.rates.rate import fit_rate
 from dare.rates.risks import check_window
 from dare.reading.columns import power_of_error
-from dare.reading.tables import read_table
+from dare.reading.tables import Choices, read_table
 from dare.report.tables import Summary
 from dare.results.result import load
 from dare.theory import Theory, minimax_exponent
@@ -100,12 +100,14 @@ def _of_run(flags: Flags, options: dict[str, Any]) -> tuple[Summary, list[str]]:
 
 
 def _of_file(flags: Flags, options: dict[str, Any]) -> tuple[Summary, list[str]]:
-    curves, risks, account = read_table(
-        flags["source"],
-        **{role: flags[f"{role}_column"] for role in ("n", "risk", "replicate")},
-        **{name: flags[name] for name in ("decimal", "wide", "sheet")},
+    choices = Choices(
+        n=flags["n_column"],
+        risks=flags["risk_column"] or [],
+        replicate=flags["replicate_column"],
         by=[] if flags["by"] == ["none"] else flags["by"] or None,
+        **{name: flags[name] for name in ("decimal", "wide", "sheet")},
     )
+    curves, risks, account = read_table(flags["source"], choices)
     # Each curve is fitted under the file's name for its risk, so that messages use that name.
     names = {name: "risk" if risks[name] in rows else risks[name] for name, rows in curves.items()}
     fits = {

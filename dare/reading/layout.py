@@ -34,6 +34,8 @@ class Layout(NamedTuple):
 
     def without(self, rows: pd.Series) -> "Layout":
         """`rows` is true for those to skip."""
+        if not rows.any():
+            return self
         blocks = self.blocks if self.blocks.empty else self.blocks[~rows]
         return Layout(self.cells[~rows], blocks, self.titled, [*self.skipped, *rows.index[rows]])
 

@@ -1,10 +1,11 @@
 """Other people's tables of risks, split into curves."""
 
+import itertools
 import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import pandas as pd
 
@@ -21,6 +22,30 @@ from dare.reading.numbers import MARKS, is_number, is_numeric, read_numbers
 MAX_CURVES = 2000
 """Each curve takes some milliseconds, and more than this means that a wrong column names them."""
 TOTALS = "total", "totals", "grand total", "sum", "average", "mean"
+
+
+class Choices(NamedTuple):
+    """What the user said about a file. `read_curves` explains each."""
+
+    n: str | None
+    risks: list[str]
+    replicate: str | None
+    by: Sequence[str] | None
+    decimal: str | None
+    wide: bool
+    sheet: str | None
+
+
+class _Roles(NamedTuple):
+    """The columns by what they hold. `keys` are those that the user said name curves."""
+
+    n: str
+    risks: list[str]
+    replicate: str | None
+    status: pd.Series | None
+    reference: str | None
+    keys: list[str]
+    others: list[str]
 
 
 class Reading(NamedTuple):
@@ -57,106 +82,91 @@ def read_curves(
         wide: Every other column of numbers is a curve. With no column of sizes, each is a size.
         sheet: The sheet of a workbook that has several tables.
     """
-    return read_table(
-        path, n=n, risk=risk, replicate=replicate, by=by, decimal=decimal, wide=wide, sheet=sheet
-    ).curves
+    risks = [risk] if isinstance(risk, str) else list(risk or ())
+    return read_table(Path(path), Choices(n, risks, replicate, by, decimal, wide, sheet)).curves
 
 
-def read_table(
-    path: str | os.PathLike[str],
-    *,
-    n: str | None = None,
-    risk: str | Sequence[str] | None = None,
-    replicate: str | None = None,
-    by: Sequence[str] | None = None,
-    decimal: str | None = None,
-    wide: bool = False,
-    sheet: str | None = None,
-) -> Reading:
+def read_table(path: Path, choices: Choices) -> Reading:
     """`read_curves`, with what `dare fit` says about the file."""
-    if decimal is not None:
-        checks.one_of("decimal mark", decimal, MARKS)
-    path = Path(path).expanduser()
-    grid, marks = read_cells(path, sheet)
-    wanted = [normal(n)] if n else columns.SIZES
-    layout = find_table(grid, lambda cell: columns.answers_to(cell, wanted), wide and not n)
-    cells = layout.cells
-    if cells.empty:
-        raise InputError(f"{path} has a header and no rows")
-    if cells.columns.has_duplicates:
-        raise InputError(f"two columns are named {cells.columns[cells.columns.duplicated()][0]!r}")
+    if choices.decimal is not None:
+        checks.one_of("decimal mark", choices.decimal, MARKS)
+    grid, marks = read_cells(path.expanduser(), choices.sheet)
+    layout, choices = _find_layout(grid, choices)
+    roles = _find_roles(layout, choices)
 
-    size = columns.named(cells, n, "--n-column") if n else columns.size_column(cells)
-    if size is None and wide:
-        layout = _with_sizes_as_rows(layout)
-        cells, size, risk = layout.cells, "n", "risk"
-    if size is None:
+    numbers = read_numbers(layout.cells[[roles.n, *roles.risks]], choices.decimal or marks)
+    layout = layout.without(_hold_no_fit(layout.cells, numbers))
+    if layout.cells.empty:
+        raise InputError(f"the columns {roles.n} and {roles.risks[0]} hold no numbers")
+    cells, keys = layout.cells, roles.keys
+    table = pd.DataFrame({"n": numbers[roles.n], "status": "ok"}, cells.index)
+    if roles.status is not None:
+        table["status"] = roles.status
+    if roles.replicate:
+        table["replicate"] = cells[roles.replicate].mask(cells[roles.replicate] == "")
+    if roles.reference:
+        table["reference"] = pd.to_numeric(cells[roles.reference], errors="coerce")
+    if choices.by is None:
+        keys = _find_keys(layout, cells[roles.others], table["n"], roles.replicate)
+
+    labels = [cells[key] if key in cells else layout.blocks.rename(key) for key in keys]
+    groups = table.groupby(curve_labels(labels, table) or [pd.Series("", table.index)], sort=False)
+    if groups.ngroups * len(roles.risks) > MAX_CURVES:
+        raise InputError(f"the table is past the limit of {MAX_CURVES:,} curves; give other --by")
+    reading = Reading({}, {}, _account(roles, keys, layout.skipped))
+    for (label, rows), column in itertools.product(groups, roles.risks):
+        parts = [*label, column] if len(roles.risks) > 1 else label
+        name = ", ".join(filter(None, parts)) or path.name.partition(".")[0] or path.name
+        if name in reading.curves:
+            raise InputError(f"two curves would be named {name!r}; spell their labels apart")
+        if choices.wide or len(roles.risks) > 1:
+            # A gap in a wide table is a size at which that curve was not run.
+            rows = rows[cells[column][rows.index] != ""]
+        risks = _values(numbers[column][rows.index], cells[column])
+        reading.curves[name] = rows.assign(n=_values(rows["n"], cells[roles.n]), risk=risks)
+        reading.risks[name] = column
+    return reading
+
+
+def _find_layout(grid: pd.DataFrame, choices: Choices) -> tuple[Layout, Choices]:
+    """The table with a row per fit, and the choices as they apply to it."""
+    wanted = [normal(choices.n)] if choices.n else columns.SIZES
+    may_list_sizes = choices.wide and not choices.n
+    layout = find_table(grid, lambda cell: columns.answers_to(cell, wanted), may_list_sizes)
+    names = layout.cells.columns
+    if layout.cells.empty:
+        raise InputError("the table has a header and no rows")
+    if names.has_duplicates:
+        raise InputError(f"two columns are named {names[names.duplicated()][0]!r}")
+    if may_list_sizes and columns.size_column(layout.cells) is None:
+        return _with_sizes_as_rows(layout), choices._replace(n="n", risks=["risk"])
+    return layout, choices
+
+
+def _find_roles(layout: Layout, choices: Choices) -> _Roles:
+    cells = layout.cells
+    n = columns.named(cells, choices.n, "--n-column") if choices.n else columns.size_column(cells)
+    if n is None:
         raise columns.no_sizes(cells)
-    keys = [_key(layout, name) for name in by or ()]
-    risks = [columns.named(cells, name, "--risk-column") for name in _as_list(risk)]
-    free = cells.drop(columns=[size, *risks, *keys], errors="ignore")
-    if replicate:
-        replicate = columns.named(cells, replicate, "--replicate-column")
+    keys = [_key(layout, name) for name in choices.by or ()]
+    risks = [columns.named(cells, name, "--risk-column") for name in choices.risks]
+    free = cells.drop(columns=[n, *risks, *keys], errors="ignore")
+    replicate: str | None
+    if choices.replicate:
+        replicate = columns.named(cells, choices.replicate, "--replicate-column")
     else:
         replicate = columns.replicate_column(free)
     status = columns.statuses(free)
-    roles = [replicate, None if status is None else status.name]
-    free = free.drop(columns=roles, errors="ignore")
-    if wide and not risks:
+    free = free.drop(columns=[replicate, getattr(status, "name", None)], errors="ignore")
+    if choices.wide and not risks:
         risks = [name for name in free if _is_a_curve(free[name])]
     risks = risks or [columns.risk_column(free)]
-    free = free.drop(columns=risks, errors="ignore")
-    if len({size, replicate, *risks}) < len(risks) + 2:
+    if len({n, replicate, *risks}) < len(risks) + 2:
         raise InputError("the sizes, the risks and the replicates must be different columns")
-
-    numbers = read_numbers(cells[[size, *risks]], decimal or marks)
-    if (idle := _hold_no_fit(cells, numbers)).any():
-        layout = layout.without(idle)
-        if layout.cells.empty:
-            raise InputError(f"the columns {size} and {risks[0]} hold no numbers")
-        cells, free, numbers = layout.cells, free[~idle], numbers[~idle]
-        status = None if status is None else status[~idle]
-    if by is None:
-        keys = _find_keys(layout, free, numbers[size], replicate)
-    table = pd.DataFrame({"n": numbers[size], "status": "ok" if status is None else status})
-    if replicate:
-        table["replicate"] = cells[replicate].mask(cells[replicate] == "")
-    if is_a_sweeps := set(LEADING) <= set(cells) and risks == ["risk"] and "reference" in free:
-        table["reference"] = pd.to_numeric(free.pop("reference"), errors="coerce")
-    columns_of_keys = [cells[key] if key in cells else layout.blocks.rename(key) for key in keys]
-    labels = curve_labels([each[table.index] for each in columns_of_keys], table)
-    groups = table.groupby(labels or [pd.Series("", table.index)], sort=False)
-    if groups.ngroups * len(risks) > MAX_CURVES:
-        raise InputError(f"the table is past the limit of {MAX_CURVES:,} curves; give other --by")
-
-    curves, sources = {}, {}
-    for label, rows in groups:
-        for column in risks:
-            parts = [*label, column] if len(risks) > 1 else label
-            name = ", ".join(filter(None, parts)) or path.name.partition(".")[0] or path.name
-            if name in curves:
-                raise InputError(f"two curves would be named {name!r}; spell their labels apart")
-            # A gap in a wide table is a size at which that curve was not run.
-            own = rows[cells[column][rows.index] != ""] if wide or len(risks) > 1 else rows
-            curves[name] = own.assign(
-                n=_values(own["n"], cells[size]),
-                risk=_values(numbers[column][own.index], cells[column]),
-            )
-            sources[name] = column
-    used: dict[str, list[Any]] = {
-        "n": [size],
-        "risk": risks,
-        "replicates": roles[:1],
-        "status": roles[1:],
-        "curves": keys,
-        "reference": ["reference"] * is_a_sweeps,
-    }
-    ignored = [name for name in free if name not in keys]
-    return Reading(curves, sources, _account(used, ignored, layout.skipped))
-
-
-def _as_list(names: str | Sequence[str] | None) -> list[str]:
-    return [names] if isinstance(names, str) else list(names or ())
+    is_a_sweeps = {*LEADING, "reference"} <= set(cells) and risks == ["risk"]
+    reference = "reference" if is_a_sweeps else None
+    others = [name for name in free if name not in (*risks, reference)]
+    return _Roles(n, risks, replicate, status, reference, keys, others)
 
 
 def _key(layout: Layout, name: str) -> str:
@@ -231,9 +241,18 @@ def _values(numbers: pd.Series, cells: pd.Series) -> pd.Series:
     return numbers.astype(int) if are_whole else numbers
 
 
-def _account(used: dict[str, list[Any]], ignored: list[str], skipped: list[int]) -> str:
-    roles = [f"{role} from {', '.join(names)}" for role, names in used.items() if any(names)]
-    lines = [f"Read {'; '.join(roles)}.", f"Ignored columns: {', '.join(ignored) or 'none'}."]
+def _account(roles: _Roles, keys: list[str], skipped: list[int]) -> str:
+    used = {
+        "n": roles.n,
+        "risk": ", ".join(roles.risks),
+        "replicates": roles.replicate,
+        "status": getattr(roles.status, "name", None),
+        "the reference": roles.reference,
+        "curves": ", ".join(keys),
+    }
+    read = "; ".join(f"{role} from {names}" for role, names in used.items() if names)
+    ignored = ", ".join(name for name in roles.others if name not in keys)
+    lines = [f"Read {read}.", f"Ignored columns: {ignored or 'none'}."]
     if skipped:
         listed = ", ".join(map(str, skipped[:10])) + (", …" if len(skipped) > 10 else "")
         lines.append(f"Skipped as comments, titles or totals: rows {listed}.")

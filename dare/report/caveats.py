@@ -26,7 +26,7 @@ def _on_precision(run: Run) -> list[str]:
     return [
         f"The precision ±{precision.half_width:g} was not reached, for the slope or for its tail: "
         f"{'; '.join(wide)}. Unless the run was stopped or fits failed, the budget of "
-        f"{precision.budget} replicates ran out; resume with a larger one."
+        f"{precision.budget} replicates ran out; resume with a larger --budget."
     ]
 
 

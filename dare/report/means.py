@@ -62,8 +62,9 @@ class RiskTable:
 
     def _remarks(self, rates: dict[str, Rate]) -> list[str]:
         statistic = next(iter(rates.values())).statistic
-        remarks = [f"{self.metric[:1].upper()}{self.metric[1:]}:"] if self.metric else []
-        remarks = [" ".join([*remarks, f"{statistic} ± standard error of R replicates."])]
+        has_errors = any(max(rate.replicates) > 1 for rate in rates.values())
+        entries = f"{statistic} ± standard error" if has_errors else statistic
+        remarks = [f"{self.metric[:1].upper()}{self.metric[1:]}: {entries} of R replicates."]
         for name, rate in rates.items():
             flaws = [f"{count} fits are {status}" for status, count in rate.flawed.items()]
             flaws += [f"{rate.failed} failed fits are left out"] if rate.failed else []

@@ -90,6 +90,7 @@ def _estimator(run: Run, name: str) -> str:
     """What it is, and then its settings as they turned out for each n."""
     settings, rows = run.settings["estimators"][name], run.table[run.table["estimator"] == name]
     description = run.settings.get("descriptions", {}).get(name) or _listing(name, settings)
+    description = "at its defaults" if description == name else description
     resolved = []
     for column in run.settings.get("resolved", {}).get(name, ()):
         if column in rows and (rows[column].fillna(0) != 0).any():

@@ -6,7 +6,7 @@ import math
 import textwrap
 import warnings
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Literal
 
 import matplotlib
 import numpy as np
@@ -63,7 +63,7 @@ def literal(text: str) -> str:
     )
 
 
-def _wrapped(ax: Axes, text: str, font: str) -> str:
+def _wrapped(ax: Axes, text: str, font: Literal["axes.titlesize", "legend.fontsize"]) -> str:
     """Text in lines that fit the panel. One that is too wide makes the layout shrink the axes."""
     grid = ax.get_gridspec()
     inches = ax.figure.bbox.width / ax.figure.dpi / (grid.ncols if grid else 1)
