@@ -96,6 +96,12 @@ def test_replicates_that_rise_and_fall_together_stay_nearly_equal():
     assert dataclasses.replace(rate, theory=-0.5).verdict == "matches"
 
 
+def test_risks_that_move_as_one_keep_their_exact_slope():
+    risks = np.random.default_rng(1).lognormal(size=(500, 1)) / np.sqrt(verdicts.SIZES)
+    rate = verdicts.to_precision(risks, Precision(0.02), np.sqrt(verdicts.SIZES))
+    assert (len(set(rate.replicates)), rate.interval) == (1, pytest.approx((-0.5, -0.5)))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("head", "tail"), [(0, 0), (-0.05, 0.1)])
 def test_the_whole_procedure_covers_and_rarely_matches_a_wrong_tail(head, tail):

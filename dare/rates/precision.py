@@ -29,6 +29,8 @@ TAIL_SHARES = 0.0, 0.03, 0.1, 0.3, 0.6, 1.0
 EVENNESS = 0.0, 0.3, 0.6, 1.0
 """The plans that are compared: from serving the whole slope to serving the tail's, and from Neyman's
 allocation to equal replicates, which are best when a replicate's risks rise and fall together."""
+AS_ONE = 0.98
+"""Risks that are this correlated cancel in a slope, and one unmatched replicate would undo that."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,8 +98,8 @@ def _cheapest_plan(
         return np.einsum("sjk,pjk->ps", terms, 1 / np.maximum(plans[:, None], plans[..., None]))
 
     targets = variances(counts[None]) / np.maximum(shortfalls, 1e-12)
-    shapes = []
-    for share, evenness in itertools.product(TAIL_SHARES, EVENNESS):
+    shapes, as_one = [], correlations.min() >= AS_ONE
+    for share, evenness in itertools.product(TAIL_SHARES, [1.0] if as_one else EVENNESS):
         neyman = np.sqrt(((1 - share) * whole**2 + share * tail**2) / costs)
         shapes.append((neyman / neyman.max()) ** (1 - evenness))
 
@@ -141,6 +143,6 @@ def _correlations(curve: Curve) -> np.ndarray:
     def mean_at(chosen: np.ndarray) -> float:
         return products[chosen].sum() / max(pairs[chosen].sum(), 1)
 
-    common = np.clip(mean_at(lags >= len(lags) // 2), 0, 0.98)
+    common = np.clip(mean_at(lags >= len(lags) // 2), 0, AS_ONE)
     fading = np.clip((mean_at(lags == 1) - common) / (1 - common), 0, 0.9)
     return common + (1 - common) * fading**lags

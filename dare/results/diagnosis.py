@@ -17,7 +17,7 @@ from dare.problems.designs import Rows
 from dare.problems.regression import RegressionProblem
 from dare.problems.scoring import RegressionDraw
 from dare.rates.rate import Rate
-from dare.rates.slope import Curve
+from dare.rates.slope import Estimate
 from dare.runtime import executor
 from dare.sweeps import engine
 from dare.sweeps.plan import Experiment, hints_for
@@ -45,7 +45,7 @@ class BiasVariance(NamedTuple):
 
 
 class Change(NamedTuple):
-    """The mean risk after a change over that before it, with a paired 95% interval."""
+    """The risk after a change over that before it: a geometric mean, with its 95% interval."""
 
     ratio: float
     interval: tuple[float, float]
@@ -146,9 +146,9 @@ def _change(before: pd.Series, after: pd.Series, what: str) -> Change:
     pairs = pd.concat([before, after], axis=1, join="inner")
     if pairs.isna().any(axis=None):
         return Change(math.nan, (math.nan, math.nan), what)
-    # The two columns stand in for two sizes of a curve.
-    fits = pairs.set_axis([1, 2], axis=1).melt(var_name="n", ignore_index=False).reset_index()
-    estimate = Curve.of(fits).contrast(np.array([-1.0, 1.0]))
+    # A ratio of means would be lost in the noise of one fit that went badly.
+    logs = np.log(pairs.iloc[:, 1] / pairs.iloc[:, 0])
+    estimate = Estimate(logs.mean(), logs.sem(), len(logs) - 1)
     low, high = np.exp(estimate.interval())
     return Change(float(np.exp(estimate.value)), (float(low), float(high)), what)
 
