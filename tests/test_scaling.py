@@ -107,7 +107,7 @@ def test_a_formula_is_stored_and_an_edited_function_is_refused(tmp_path):
     assert (
         dare.load(tmp_path / "a").replay(n=128, replicate=1).row["risk"] == result.table["risk"][3]
     )
-    assert "k = 4 to 8" in result.methods()
+    assert "k = 4, 8" in result.methods()
     dare.sweep(LINE, dare.Neighbours(k=lambda n: n / 16), [64, 128], 2, out=tmp_path / "b")
     with pytest.raises(dare.InputError, match="at n = 128"):
         # The cheapest fit is as it was.

@@ -274,7 +274,7 @@ def test_deleting_a_damaged_line_as_advised_lets_the_run_go_on(tmp_path, line):
     journal.write_text("".join(lines[:line] + lines[line + 1 :]))
     again = sweep(tmp_path)
     assert list(again.table["risk"]) == list(first.table["risk"])
-    assert "We simulated" in again.methods()
+    assert "We ran" in again.methods()
 
 
 def test_every_fit_that_an_interrupt_waits_for_is_stored(tmp_path):

@@ -174,9 +174,7 @@ def test_an_estimator_whose_settings_cannot_be_read_is_described_by_its_class(tm
 
     pipeline = skada.make_da_pipeline(skada.SelectSourceTarget(skada.CORALAdapter()), Ridge())
     assert json.dumps(describe(pipeline))
-    assert (
-        "We simulated" in dare.adapt("translation", pipeline, [64, 128], 1, out=tmp_path).methods()
-    )
+    assert "We ran" in dare.adapt("translation", pipeline, [64, 128], 1, out=tmp_path).methods()
 
 
 def test_the_hash_ignores_comments_and_sees_values():
