@@ -101,7 +101,7 @@ def test_a_grouped_fit_reports_its_loss_on_the_samples_and_says_what_it_did():
     on_samples = float(np.mean((fit.model(fit.data.x) - fit.data.y) ** 2))
     assert fit.row["train_loss"] == pytest.approx(on_samples, rel=0.02)
     assert "In 2 of its 4 fits, from n = 16384 on" in result.methods()
-    assert "the mean of 4 networks of width 48" in result.methods()
+    assert "the mean of 4 networks with 3 hidden layers of width 48" in result.methods()
 
 
 def test_the_average_is_one_wide_network():
