@@ -14,6 +14,7 @@ import math
 
 import numpy as np
 import scipy.linalg
+from threadpoolctl import threadpool_limits
 
 from dare.problems.series import rough_levels
 
@@ -186,6 +187,8 @@ def best_linear_risk(beta: float, dim: int, radius: float | None, noise: float, 
     # With σ under a hundredth of the target's size, the covariance matrix is too near singular.
     if noise**2 < 1e-4 * covariance.variances.sum():
         return math.nan
-    if n <= EXACT_UP_TO:
-        return covariance.exact_risk(n, noise)
-    return covariance.approximate_risk(n, noise)
+    # The number of threads moves the last bits, and this cached value ends up in stored rows.
+    with threadpool_limits(1):
+        if n <= EXACT_UP_TO:
+            return covariance.exact_risk(n, noise)
+        return covariance.approximate_risk(n, noise)
