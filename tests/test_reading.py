@@ -184,3 +184,9 @@ def test_a_wide_table_may_have_gaps_spreads_and_settings(tmp_path):
     curves = contents(read(tmp_path, text, wide=True))
     assert list(curves) == ["beta=1, a", "beta=1, b", "beta=2, a", "beta=2, b"]
     assert curves["beta=1, b"] == [(1, 0.6), (2, 0.3)]
+
+
+def test_decomposed_accents_in_a_workbook_are_composed(tmp_path):
+    table = pd.DataFrame({"method": "Mate\u0301rn", "n": [1, 2], "risk": [0.5, 0.25]})
+    table.to_excel(tmp_path / "t.xlsx", index=False)
+    assert list(dare.read_curves(tmp_path / "t.xlsx")) == ["Mat\u00e9rn"]

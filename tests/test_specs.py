@@ -80,3 +80,7 @@ def test_flags_override_a_spec_and_keep_its_other_settings(tmp_path):
 def test_bad_specs_are_refused(tmp_path, text, message):
     with pytest.raises(dare.InputError, match=message):
         spec(tmp_path, text).experiment()
+
+
+def test_a_spec_copied_from_a_web_page_may_have_no_break_spaces(tmp_path):
+    assert spec(tmp_path, "n_max\u00a0=\u00a0512").experiment().sizes == (256, 512)
