@@ -6,13 +6,12 @@ import warnings
 import zipfile
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
 
 from dare.core import checks
 from dare.core.checks import InputError
 from dare.reading import check_size, read_text
-from dare.reading.numbers import MARKS, is_number
+from dare.reading.numbers import MARKS, filled, is_number
 
 SEPARATORS = "\t;|, "
 """In order of preference. The later ones also occur inside numbers and labels."""
@@ -40,11 +39,6 @@ def read_cells(path: Path, sheet: str | None = None) -> tuple[pd.DataFrame, str]
     if grid.empty:
         raise InputError(f"{path} is empty")
     return grid, marks
-
-
-def filled(cells: pd.DataFrame) -> np.ndarray:
-    """Which cells are not empty. It is several times as fast as comparing them with ""."""
-    return cells.to_numpy().astype(bool)
 
 
 def count_numbers(row: list[str]) -> int:

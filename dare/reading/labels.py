@@ -15,15 +15,18 @@ NEVER_EMPTY = "estimator", "method", "algorithm", "model", "curve"
 def curve_labels(keys: list[pd.Series], table: pd.DataFrame) -> list[pd.Series]:
     """Each key's part in the name of each row's curve. `table` has `n`, and any `replicate`."""
     labels = list(keys)
+
+    def repeats() -> pd.Series:
+        return pd.concat([table.filter(["n", "replicate"]), *labels], axis=1).duplicated()
+
     for index, key in enumerate(keys):
         if normal(key.name) in NEVER_EMPTY and (key == "").any():
             raise InputError(f"row {(key == '').idxmax()}: {key.name} is missing")
         respelt = _spelt_alike(key)
         if respelt is not key:
-            others = pd.concat([table.filter(["n", "replicate"]), *labels], axis=1)
+            before = repeats()
             labels[index] = respelt
-            merged = pd.concat([table.filter(["n", "replicate"]), *labels], axis=1)
-            if (clash := merged.duplicated() & ~others.duplicated()).any():
+            if (clash := repeats() & ~before).any():
                 row = clash.idxmax()
                 raise InputError(
                     f"row {row}: {key.name} {key[row]!r} differs from another label only in letter "

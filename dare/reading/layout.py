@@ -9,8 +9,8 @@ import numpy as np
 import pandas as pd
 
 from dare.core.checks import InputError
-from dare.reading.cells import HEAD, count_numbers, filled
-from dare.reading.numbers import is_number
+from dare.reading.cells import HEAD, count_numbers
+from dare.reading.numbers import filled, is_number
 
 RULE = re.compile(r"[\s:|+=_─-]*[=_─-]{2}[\s:|+=_─-]*")
 """A line that is drawn under a header, as in Markdown."""

@@ -50,10 +50,15 @@ def is_number(cell: str) -> bool:
     return any(not math.isnan(to_number(cell, mark, size=True)) for mark in MARKS)
 
 
+def filled(cells: pd.DataFrame | pd.Series) -> np.ndarray:
+    """Which cells are not empty. It is several times as fast as comparing them with ""."""
+    return cells.to_numpy(object).astype(bool)
+
+
 def is_numeric(cells: pd.Series) -> bool:
     """Whether most of a column's filled cells are numbers."""
-    filled = cells.iloc[np.flatnonzero(cells.to_numpy(object).astype(bool))[:SAMPLE]]
-    return bool(len(filled)) and filled.map(is_number).mean() >= 0.5
+    sample = cells[filled(cells)].head(SAMPLE)
+    return bool(len(sample)) and sample.map(is_number).mean() >= 0.5
 
 
 def _with_mark(cells: pd.DataFrame, mark: str) -> pd.DataFrame:

@@ -5,6 +5,7 @@ import functools
 import html
 import json
 import math
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -128,20 +129,21 @@ class Summary:
                 about.setdefault(note, []).append(name)
         for name, why in self.unfitted.items():
             about.setdefault(f"No slope: {why}.", []).append(name)
-        return [f"{self._naming(names)}: {note}" for note, names in about.items()]
+        totals = Counter(problem for problem, _ in self.places.values())
+        return [f"{self._naming(names, totals)}: {note}" for note, names in about.items()]
 
-    def _naming(self, names: list[str]) -> str:
-        """Several curves, in as few words as name them."""
-        everyone = [*self.rates, *self.unfitted]
-        if len(names) == len(everyone) > 1:
+    def _naming(self, names: list[str], totals: Counter[str]) -> str:
+        """Several curves, in as few words as name them. `totals` counts each problem's curves."""
+        if len(names) == len(self.rates) + len(self.unfitted) > 1:
             return "All curves"
-        problems = {name: self.places.get(name, ("", ""))[0] for name in everyone}
-        partial = {problems[name] for name in set(everyone) - set(names)}
-        short = (
-            name if problems[name] in partial or not problems[name] else problems[name]
-            for name in names
-        )
-        return "; ".join(dict.fromkeys(short if len(set(problems.values())) > 1 else names))
+        if len(totals) < 2:
+            return "; ".join(names)
+        problems = {name: self.places[name][0] for name in names}
+        whole = {
+            each for each, count in Counter(problems.values()).items() if count == totals[each]
+        }
+        short = (problem if problem in whole else name for name, problem in problems.items())
+        return "; ".join(dict.fromkeys(short))
 
     def __str__(self) -> str:
         return "\n".join([plain_table(self.cells()), *self.notes()])
