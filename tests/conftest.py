@@ -58,6 +58,34 @@ def cli(tmp_path, monkeypatch, capsys):
 
 
 @pytest.fixture
+def pretend(monkeypatch):
+    """`pretend("H100")` makes all of dare take its branches for that device, on the CPU."""
+    from dare.runtime import devices
+
+    kinds = {
+        "H100": ("gpu", "9.0"),
+        "A100": ("gpu", "8.0"),
+        "L4": ("gpu", "8.9"),
+        "TPU": ("tpu", None),
+    }
+
+    def choose(kind="L4", memory=2**32):
+        platform, capability = kinds[kind]
+        hardware = devices.Hardware(platform, kind, capability, 1, memory)
+        monkeypatch.setattr(
+            devices, "_examined", lambda _, number: hardware._replace(number=number)
+        )
+        # JAX would otherwise reuse what it traced for another kind of device.
+        jax.clear_caches()
+        chosen.append(kind)
+
+    chosen = []
+    yield choose
+    if chosen:
+        jax.clear_caches()
+
+
+@pytest.fixture
 def compilations():
     """A list that grows by one for each compilation."""
     events = []

@@ -16,7 +16,6 @@ from dare.adaptation.maps import Curves, FeatureMap
 from dare.adaptation.mismatch import Mismatch, bin_means
 from dare.adaptation.samples import Samples
 from dare.adaptation.transport import transports
-from dare.runtime import devices
 
 KEY = jax.random.key(0)
 
@@ -225,11 +224,11 @@ def test_an_edit_to_a_global_of_g_is_compiled():
 
 
 @pytest.mark.slow
-def test_restarts_and_replicates_train_side_by_side_as_they_do_alone(monkeypatch):
+def test_restarts_and_replicates_train_side_by_side_as_they_do_alone(pretend):
     method = da.MMD(steps=30)
     each = [samples_of(da.Oblique(), 256, replicate)[1] for replicate in range(2)]
     alone = method.choose_each([KEY, KEY], each)
-    monkeypatch.setattr(devices, "batching", lambda: True)
+    pretend()
     together = method.choose_each([KEY, KEY], each)
     for samples, first, second in zip(each, alone, together, strict=True):
         # Nothing determines a common offset of the features, so rounding errors move it.

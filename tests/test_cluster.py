@@ -7,6 +7,7 @@ import signal
 import distributed
 import jax
 import numpy as np
+import optax
 import pytest
 
 import dare
@@ -106,3 +107,45 @@ def test_rounds_run_on_a_cluster_as_they_do_here(client):
     there = dare.sweep(*arguments, precision=0.15, client=client).table
     assert there["replicate"].max() > 4
     assert there.equals(dare.sweep(*arguments, precision=0.15).table)
+
+
+def test_a_worker_compiles_a_users_optimiser_once_for_all_tasks_and_rounds():
+    def count_compilations():
+        import dare
+
+        def listen(event, duration, fun_name="", **_):
+            if event.endswith("backend_compile_duration"):
+                dare.compiled_here.append(fun_name)
+
+        dare.compiled_here = []
+        jax.monitoring.register_event_duration_secs_listener(listen)
+
+    net = dare.MLP(width=8, steps=20, optimizer=optax.adam(1e-2), activation=lambda v: v * (v > 0))
+    options = OPTIONS | {"n_workers": 2, "threads_per_worker": 2}
+    with distributed.Client(**options, set_as_default=False) as client:
+        client.run(count_compilations)
+        result = dare.sweep(
+            dare.Holder(), net, [64, 128, 256], precision=0.01, budget=12, client=client
+        )
+        compiled = client.run(lambda: dare.compiled_here.count("jit(traced)"))
+    assert result.table["replicate"].max() > 4
+    assert list(compiled.values()) == [1, 1]
+
+
+def test_workers_with_a_gpu_get_batches_from_a_caller_without_one():
+    def have_a_gpu():
+        from dare.runtime import devices
+        from dare.sweeps import execute
+
+        def counted(estimator, jobs, run_batch=execute.run_batch):
+            dare.batches_here.append(len(jobs))
+            return run_batch(estimator, jobs)
+
+        devices._examined = lambda *_: devices.Hardware("gpu", "L4", "8.9", 1, 2**32)
+        execute.run_batch, dare.batches_here = counted, []
+
+    with distributed.Client(**OPTIONS, set_as_default=False) as client:
+        client.run(have_a_gpu)
+        result = dare.sweep(dare.Holder(), dare.MLP(steps=20), [64, 128], 3, client=client)
+        assert list(client.run(lambda: dare.batches_here).values()) == [[6]]
+    assert [each["device"] for each in result.machines] == ["1 × L4"]

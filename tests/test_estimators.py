@@ -15,10 +15,9 @@ import dare
 from dare.catalogue import ESTIMATORS
 from dare.core.data import Data, Keys
 from dare.core.hints import Hints
-from dare.estimators import sieve
 from dare.estimators.kinks import Kinks
 from dare.estimators.local import LocalModel
-from dare.runtime import devices
+from dare.runtime import allowance
 
 KEY = jax.random.key(0)
 ZERO = dare.Regression(lambda x: 0 * x[:, 0])
@@ -49,10 +48,9 @@ def test_fit_many_fits_each_data_set_in_any_order_and_any_units(waves):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("batched", [False, True])
-def test_a_network_takes_any_offset_and_names_a_scale_that_float32_lacks(
-    waves, monkeypatch, batched
-):
-    monkeypatch.setattr(devices, "batching", lambda: batched)
+def test_a_network_takes_any_offset_and_names_a_scale_that_float32_lacks(waves, pretend, batched):
+    if batched:
+        pretend()
     x, y = waves[0].astype(float) + 1e9, waves[1] * np.array([[1], [1e25], [1e-25]])
     predict = dare.fit_many(dare.MLP(), KEY, x, y + np.array([[1e9], [0], [0]]))
     assert predict.status == ["ok", "diverged", "diverged"]
@@ -61,12 +59,12 @@ def test_a_network_takes_any_offset_and_names_a_scale_that_float32_lacks(
 
 
 @pytest.mark.slow
-def test_a_failed_fit_spoils_no_neighbour_when_batched_or_not(waves, monkeypatch):
+def test_a_failed_fit_spoils_no_neighbour_when_batched_or_not(waves, pretend):
     x, y = waves[0], waves[1].copy()
     y[1, 0] = np.inf
     net = dare.MLP(width=8, depth=2, steps=60, optimizer=optax.sgd(0.05), validation=0)
     alone = dare.fit_many(net, KEY, x, y)
-    monkeypatch.setattr(devices, "batching", lambda: True)
+    pretend()
     together = dare.fit_many(net, KEY, x, y)
     assert alone.status == together.status == ["ok", "diverged", "ok"]
     assert np.isnan(alone(x)[1]).all()
@@ -77,7 +75,7 @@ def test_a_failed_fit_spoils_no_neighbour_when_batched_or_not(waves, monkeypatch
 @pytest.mark.slow
 def test_fits_that_share_a_call_equal_those_that_do_not(waves):
     net = dare.MLP(width=8, depth=2, steps=20, validation=0)
-    x, y = (np.concatenate([a] * 4 * devices.cores()) for a in waves)
+    x, y = (np.concatenate([a] * 4 * allowance.cores()) for a in waves)
     many, one = dare.fit_many(net, KEY, x, y), dare.fit_many(net, KEY, x[:1], y[:1])
     assert len(many.chunks) < len(many.fits) == len(x)
     np.testing.assert_allclose(many(x)[0], one(x[:1])[0], atol=1e-5)
@@ -115,22 +113,6 @@ def test_the_bottleneck_learns_the_features():
     assert risk < 6 * dare.reference_risk(problem, 2048)
 
 
-@pytest.mark.parametrize("platform", ["cuda", "tpu"])
-def test_the_portable_path_lowers_for_accelerators(platform):
-    net = dare.MLP(width=16)
-    program, data = (
-        net.program(256, 3, Hints(1, 2)),
-        Data(jnp.zeros((4, 256, 3)), jnp.zeros((4, 256))),
-    )
-    train = jax.jit(jax.vmap(lambda key, data: program(key, data).model.network))
-    assert (
-        "stablehlo.while"
-        in train.trace(jax.random.split(KEY, 4), data)
-        .lower(lowering_platforms=(platform,))
-        .as_text()
-    )
-
-
 def test_the_sieve_is_ridge_regression_on_its_features():
     x, y = dare.Holder().draw(Keys(0, 0), 5000).samples
     model = dare.Sieve(width=100, penalty=1e-4).estimate(KEY, Data(x, y), Hints(1, 2)).model
@@ -150,16 +132,13 @@ def test_the_gram_matrix_by_cells_is_the_plain_product(dim, n, width, skew):
     np.testing.assert_allclose(kinks.gram(x, y) / scale, features.T @ features / scale, atol=1e-12)
 
 
-def test_the_sieve_shares_work_without_changing_a_bit(monkeypatch):
+def test_the_sieve_shares_work_without_changing_a_bit():
     draw, net = dare.Holder().draw(Keys(0, 0), 20000), dare.Sieve(width=64)
     datas = [draw.observe(n, net) for n in (100, 8192, 9000, 20000)]
     for data, fit in zip(datas, net.estimate_each([KEY] * 4, datas, Hints(1, 2)), strict=True):
         np.testing.assert_array_equal(
             fit.model.readout, net.estimate(KEY, data, Hints(1, 2)).model.readout
         )
-    monkeypatch.setattr(sieve, "_library", lambda: jnp)
-    as_on_a_gpu = net.estimate(KEY, datas[-1], Hints(1, 2)).model
-    np.testing.assert_allclose(as_on_a_gpu(draw.test.x), fit.model(draw.test.x), atol=1e-6)
 
 
 @pytest.mark.parametrize("estimator", [dare.Sieve(), dare.LocalPolynomial()])

@@ -6,9 +6,6 @@ import os
 import re
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
-from typing import NamedTuple
 
 import equinox as eqx
 import jax
@@ -27,13 +24,15 @@ from dare.networks import Layer, fused, output
 from dare.networks.fused import Adam, Moments, batching, selftest
 from dare.networks.fused.layout import BATCH, Layout
 from dare.networks.fused.rounding import rounded_gradients
-from dare.networks.fused.selftest import ADAM, by_kernel, by_optax, mismatch, trials
+from dare.networks.fused.selftest import by_kernel, by_optax, mismatch, trials
 from dare.networks.steps import Batches
-from dare.runtime import devices, workarounds
+from dare.runtime import workarounds
 from dare.training.steppers import select
 from dare.training.steppers.xla import XlaStepper
 
 CPU = jax.devices("cpu")[0]
+ADAM = Adam(b1=0.8, b2=0.95, weight_decay=0.5)
+"""The decays are far from their defaults, so that a kernel that ignores one fails."""
 NARROW = Layout(1, (24, 24))
 H100 = """
 gpu_device_info {
@@ -227,14 +226,14 @@ def test_half_precision_barely_moves_the_risk():
 
 @pytest.mark.slow
 def test_comparison_passes_the_kernel():
-    assert selftest.disagreement(CPU, NARROW, 3, interpret=True) is None
+    assert selftest.disagreement(CPU, ADAM, NARROW, 3, interpret=True) is None
 
 
 @pytest.mark.slow
 def test_comparison_fails_a_kernel_that_ignores_the_relu(monkeypatch):
     monkeypatch.setattr("dare.networks.fused.tiles.gate", lambda h, delta: delta)
     monkeypatch.setattr(batching, "_trainer", batching._trainer.__wrapped__)
-    assert "differs" in selftest.disagreement(CPU, NARROW, 2, interpret=True)
+    assert "differs" in selftest.disagreement(CPU, ADAM, NARROW, 2, interpret=True)
 
 
 def test_comparison_passes_rounding_but_not_a_frozen_bias_or_one_bad_network():
@@ -258,33 +257,7 @@ def test_comparison_fails_a_kernel_that_drifts_in_one_block(monkeypatch):
     monkeypatch.setattr(
         selftest, "by_kernel", lambda _, trial, interpret: jax.tree.map(drift, trial.network)
     )
-    assert "copies of one network" in selftest.disagreement(CPU, NARROW, 40)
-
-
-class Gpu(NamedTuple):
-    device_kind: str
-    compute_capability: str = "9.0"
-    platform: str = "gpu"
-    core_count: int = 132
-
-
-def test_unavailable_gives_reasons_and_compares_once(monkeypatch):
-    calls = []
-
-    def compare(device, layout, count):
-        calls.append(count)
-        if layout.dim == 2:
-            raise RuntimeError("no ptxas\nand much more")
-
-    monkeypatch.setattr(selftest, "disagreement", compare)
-    monkeypatch.setattr(selftest, "_verdict", functools.cache(selftest._verdict.__wrapped__))
-    assert "not A100" in fused.unavailable(Gpu("A100", "8.0"), 1, (64, 64), BATCH)
-    assert "not 17" in fused.unavailable(Gpu("H100"), 17, (64, 64), BATCH)
-    with ThreadPoolExecutor(4) as pool:
-        reasons = pool.map(lambda _: fused.unavailable(Gpu("H100"), 1, (64, 64), BATCH), range(8))
-        assert list(reasons) == [None] * 8
-    assert calls == [4 * 132]
-    assert fused.unavailable(Gpu("H100"), 2, (64, 64), BATCH).endswith("RuntimeError: no ptxas")
+    assert "copies of one network" in selftest.disagreement(CPU, ADAM, NARROW, 40)
 
 
 # Limits.
@@ -348,15 +321,14 @@ def test_kernel_compiles_for_an_h100(h100, layout, adam, blocks, spill_limit, mo
 
 
 @pytest.fixture
-def as_on_hopper(monkeypatch):
-    """Makes `MLP` choose its path as it would on a GPU that gives the `verdict`."""
+def as_on_hopper(monkeypatch, pretend):
+    """Makes `MLP` choose its path as it would on an H100 whose check gives the `verdict`."""
 
-    def pretend(verdict=None):
-        monkeypatch.setattr(devices, "current", lambda: SimpleNamespace(platform="gpu"))
-        monkeypatch.setattr(devices, "batching", lambda: True)
+    def choose(verdict=None):
+        pretend("H100", memory=30e9)
         monkeypatch.setattr(fused, "unavailable", lambda *_: verdict)
 
-    return pretend
+    return choose
 
 
 @pytest.mark.slow
@@ -400,24 +372,38 @@ def test_a_whole_fit_in_the_kernel_matches_the_portable_one(as_on_hopper, monkey
         assert np.std(got.predictions[0] - want.model(x)) < 0.03 * np.std(want.model(x))
 
 
-def test_networks_get_options_on_a_gpu_that_this_jax_knows(monkeypatch):
-    monkeypatch.setattr(devices, "current", lambda: SimpleNamespace(platform="gpu"))
+def test_networks_get_options_on_a_gpu_that_this_jax_knows(pretend):
+    pretend("L4")
     options = dare.Composite().compiler_options(256, Hints(1, 2))
     assert options["xla_gpu_deterministic_ops"]
     # XLA refuses an unknown option on every device.
     assert jax.jit(jnp.negative, compiler_options=options)(1) == -1
 
 
-def test_the_default_program_compiles_for_an_h100(h100, as_on_hopper):
-    as_on_hopper()
-    net, hints = dare.MLP(), Hints(1, 2)
-    data = net.pad(Data(np.zeros((300, 2)), np.zeros(300)))
-    programs, datas = stack([(net.program(n, 2, hints), data) for n in (256, 300)])
-    sharding = jax.NamedSharding(jax.sharding.Mesh([h100], "gpu"), jax.P())
-    keys = jax.random.split(jax.random.key(0))
-    arrays, others = eqx.partition((programs, keys, datas), eqx.is_array)
+def compile_for(device, function, *arguments):
+    arrays, others = eqx.partition(arguments, eqx.is_array)
+    sharding = jax.NamedSharding(jax.sharding.Mesh([device], "gpu"), jax.P())
     shapes = jax.tree.map(
         lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding), arrays
     )
-    train = jax.jit(lambda arrays: call_each(*eqx.combine(arrays, others)).model)
-    assert "mosaic_gpu" in train.lower(shapes).compile(workarounds.ON_A_GPU).as_text()
+    program = jax.jit(lambda arrays: function(*eqx.combine(arrays, others)))
+    return program.lower(shapes).compile(workarounds.ON_A_GPU)
+
+
+@pytest.mark.parametrize("width", [32, 48])
+def test_the_check_runs_the_machine_code_that_trains_on_an_h100(
+    h100, as_on_hopper, monkeypatch, capfd, width
+):
+    def machine_code(function, *arguments):
+        assert "mosaic_gpu" in compile_for(h100, function, *arguments).as_text()
+        return re.search(r"(?s)\.entry.*?\n}\n", "".join(capfd.readouterr()))[0]
+
+    monkeypatch.setenv("MOSAIC_GPU_DUMP_PTX", "1")
+    as_on_hopper()
+    net, hints = dare.MLP(width=width), Hints(1, 2)
+    program, data = net.program(300, 2, hints), net.pad(Data(np.zeros((300, 2)), np.zeros(300)))
+    programs, datas = stack([(program, data)] * 6)
+    trains = machine_code(call_each, programs, jax.random.split(jax.random.key(0), 6), datas)
+    check = functools.partial(by_kernel, program.candidates[0].stepper.adam, interpret=False)
+    trial = trials(Layout(2, (width,) * 3).padded, 528)
+    assert machine_code(lambda trial: jax.vmap(check)(trial), trial) == trains

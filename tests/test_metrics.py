@@ -11,7 +11,6 @@ from sklearn.metrics import mean_pinball_loss
 
 import dare
 from dare.problems import metrics
-from dare.runtime import devices
 
 SIZES = [64, 128, 256]
 ZERO = dare.JaxPair(lambda key, x, y: 0 * y[0], lambda zero, x: jnp.full(len(x), zero))
@@ -22,8 +21,9 @@ def product(x):
 
 
 @pytest.mark.parametrize("batched", [False, True])
-def test_metrics_have_their_closed_forms(monkeypatch, batched):
-    monkeypatch.setattr(devices, "batching", lambda: batched)
+def test_metrics_have_their_closed_forms(pretend, batched):
+    if batched:
+        pretend()
     own = {
         "mae": "mae",
         "sup": "sup",

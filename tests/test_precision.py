@@ -10,7 +10,6 @@ import pytest
 
 import dare
 from dare.rates.precision import Precision
-from dare.runtime import devices
 from dare.sweeps import engine
 from dare.sweeps.plan import Cell, Experiment
 
@@ -76,8 +75,8 @@ def test_curves_with_unequal_replicates_can_be_compared():
     assert result.compare("sieve", "knn").difference == pytest.approx(expected)
 
 
-def test_later_rounds_reuse_the_batch_size_of_the_first(monkeypatch):
-    monkeypatch.setattr(devices, "batching", lambda: True)
+def test_later_rounds_reuse_the_batch_size_of_the_first(pretend):
+    pretend()
     experiment, compiled = Experiment.of(dare.Holder(), "mlp", SIZES, None, 0, 0.02), {}
     later = [Cell(*experiment.cells()[0].curve, 64, replicate) for replicate in range(4, 11)]
     tasks = [

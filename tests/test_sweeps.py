@@ -1,14 +1,10 @@
-from pathlib import Path
-
-import jax
 import numpy as np
 import optax
 import pandas as pd
 import pytest
 
 import dare
-from dare.reading.spec import Spec
-from dare.runtime import devices
+from dare.runtime import allowance
 from dare.sweeps import plan
 
 
@@ -54,13 +50,13 @@ def test_a_new_beta_seed_noise_or_size_compiles_nothing(compilations):
 
 
 @pytest.mark.slow
-def test_batches_across_problems_give_the_same_risks(monkeypatch):
+def test_batches_across_problems_give_the_same_risks(monkeypatch, pretend):
     """In batches of two, one fit is repeated for d = 1, and one batch mixes problems for d = 2."""
     problems = [dare.Holder(1, 1), dare.Holder(2, 2), dare.Holder(1, 2)]
     arguments = problems, dare.MLP(steps=60, depth=3), [64], 3
     alone = dare.sweep(*arguments).table
-    monkeypatch.setattr(devices, "batching", lambda: True)
-    monkeypatch.setattr(devices, "cores", lambda: 1)
+    pretend()
+    monkeypatch.setattr(allowance, "cores", lambda: 1)
     monkeypatch.setattr(plan, "LARGEST_BATCH", 2)
     together = dare.sweep(*arguments).table
     assert together["width"].equals(alone["width"])
@@ -68,36 +64,6 @@ def test_batches_across_problems_give_the_same_risks(monkeypatch):
     differences = abs(together["risk"] / alone["risk"] - 1)
     assert differences.median() < 1e-3
     assert differences.max() < 0.25
-
-
-def test_the_ten_cases_share_few_programs_on_an_accelerator(monkeypatch):
-    monkeypatch.setattr(devices, "batching", lambda: True)
-    spec = Spec.read(Path(__file__).parents[1] / "experiments/specs/atlas.toml")
-    spec.override({}, {}, ["mlp"], [], [])
-    experiment, programs, covered = spec.experiment(), set(), []
-    for task in experiment.tasks(experiment.cells(), 16):
-        covered += task.cells
-        for name, n in {(cell.problem, cell.n) for cell in task.cells}:
-            setting = n, task.problems[name].inputs, task.hints(name)
-            structure = jax.tree.structure(task.estimator.program(*setting))
-            programs.add(
-                (structure, task.estimator.shape(*setting), len(task.cells) + task.repeats)
-            )
-    # Each of the four dimensions has one for small n and one for large, and d = 1 a shallow one.
-    assert len(programs) == 9
-    assert sorted(covered) == sorted(experiment.cells())
-
-
-def test_chunks_fit_memory_and_cover_every_fit(monkeypatch):
-    monkeypatch.setattr(devices, "batching", lambda: True)
-    assert [devices.chunk_size(2**30, fits) for fits in (1, 4, 5, 9)] == [1, 4, 3, 3]
-
-
-def test_batches_that_share_a_device_fit_its_memory_together(monkeypatch):
-    monkeypatch.setattr(devices, "batching", lambda: True)
-    monkeypatch.setattr(devices, "cores", lambda: 16)
-    monkeypatch.setattr(devices, "_device_bytes", lambda: 2**24)
-    assert [devices.threads(2**k, batched=True) for k in (10, 22, 24, 26)] == [16, 4, 1, 1]
 
 
 def test_failures_are_rows_with_causes_and_spoil_nobody():

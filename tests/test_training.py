@@ -12,7 +12,6 @@ from jax.flatten_util import ravel_pytree
 import dare
 from dare.networks import activations, losses
 from dare.networks.initialisation import he_network
-from dare.runtime import devices
 from dare.training.architectures import Dense
 from dare.training.empirical_risk import EmpiricalRisk
 from dare.training.objectives import AnyLoss
@@ -175,14 +174,14 @@ def test_an_edit_to_what_an_activation_reads_takes_effect():
 
 
 @pytest.mark.slow
-def test_a_module_has_the_hold_out_and_the_batching_of_the_mlp(monkeypatch):
+def test_a_module_has_the_hold_out_and_the_batching_of_the_mlp(pretend):
     problem, network = dare.Regression(wave, noise=0.1), dare.Neural(small_mlp, steps=400)
     alone = dare.sweep(problem, network, [256, 512], 2)
     assert alone.table["risk"].max() < 0.01
     assert set(alone.table["weights"]) == {64 + 33 * 32 + 33}
     history = alone.replay(n=256).history
     assert history["validation_loss"].min() < history["validation_loss"][0] / 10
-    monkeypatch.setattr(devices, "batching", lambda: True)
+    pretend()
     together = dare.sweep(problem, network, [256, 512], 2)
     np.testing.assert_allclose(together.table["risk"], alone.table["risk"], rtol=0.05)
 

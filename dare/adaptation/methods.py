@@ -174,6 +174,11 @@ class FeatureMethod(Method):
         search_factor = 1 if dim == hints.dim else 8
         return seconds * search_factor
 
+    def device_memory(self, n: int, dim: int, hints: Hints) -> float:
+        """Only gradient descent runs there. Each start holds both samples and two small networks."""
+        starts, networks = 8, 2e6
+        return starts * (networks + 16.0 * n * (dim + 1)) if devices.batching() else 0.0
+
     def memory(self, n: int, dim: int, hints: Hints) -> float:
         """A rough guess of the bytes. The search holds a few copies of each point's curves."""
         fixed_bytes, bytes_per_term = 2e8, 60.0

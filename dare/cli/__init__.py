@@ -12,7 +12,7 @@ import typer
 from typer import Argument, Option
 
 import dare
-from dare.core.checks import InputError, LabelWarning, Stopped
+from dare.core.checks import DeviceWarning, InputError, LabelWarning, Stopped
 
 app = typer.Typer(
     help="Does this estimator reach the rate that the theory promises, and if not, why not?",
@@ -277,7 +277,7 @@ def main() -> None:
     usual, said = warnings.showwarning, set()
 
     def show(message: Any, category: type[Warning], *place: Any, **more: Any) -> None:
-        if category is not LabelWarning:
+        if category not in (LabelWarning, DeviceWarning):
             usual(message, category, *place, **more)
         elif str(message) not in said:
             said.add(str(message))

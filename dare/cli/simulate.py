@@ -14,7 +14,6 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import jax
 import typer
 
 from dare.core.checks import InputError, Stopped
@@ -25,6 +24,7 @@ from dare.report.tables import terms_table
 from dare.results import sweeps
 from dare.results.result import Result
 from dare.runtime import devices
+from dare.runtime.cache import keep_compiled_code
 from dare.sweeps import resume
 from dare.sweeps.plan import BARE_PRECISION, Experiment
 
@@ -33,18 +33,6 @@ STOP_SIGNALS = signal.SIGINT, signal.SIGTERM
 """Ctrl-C, and the signal with which a batch system ends a job."""
 GRACE = 20.0
 """Seconds that SIGTERM waits for the running fits. Slurm and Kubernetes allow 30 by default."""
-
-
-def keep_compiled_code() -> None:
-    """Keeps compiled code between runs, in JAX's own cache folder if the user has set one."""
-    if not jax.config.jax_compilation_cache_dir:
-        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        try:
-            (home / "dare").mkdir(parents=True, exist_ok=True)
-        except OSError:
-            return
-        jax.config.update("jax_compilation_cache_dir", str(home / "dare"))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
 def _interrupt(received: int, _: object) -> None:
@@ -203,7 +191,7 @@ def _dry_run(
     stored = resume.look_into(out, experiment)
     experiment, standing = stored.experiment, stored.standing(retry_failed=retry)
     missing = [cell for cell in experiment.cells(shard) if cell not in standing]
-    threads = devices.threads(experiment.memory(), batched=False)
+    threads = devices.threads(experiment.memory())
     seconds = round(5 + sum(task.cost for task in experiment.tasks(missing, threads)) / threads)
     gigabytes = round(0.7 + threads * experiment.memory() / 2**30, 1)
     fits, most_seconds = len(experiment.cells(shard)), seconds

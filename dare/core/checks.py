@@ -30,6 +30,10 @@ class LabelWarning(UserWarning):
     """A label has letters that a figure or a table cannot show as things stand."""
 
 
+class DeviceWarning(UserWarning):
+    """A device that was installed is not used."""
+
+
 class Stopped(RuntimeError):
     """A fault of the machine or the cluster. `result` holds the fits that had finished, if any."""
 

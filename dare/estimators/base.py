@@ -119,6 +119,10 @@ class Estimator(ScikitInterface, ABC):
         """A rough guess of the bytes that one fit needs: a few copies of its samples and points."""
         return 32.0 * max(n, 2**14) * (dim + 1)
 
+    def device_memory(self, n: int, dim: int, hints: Hints) -> float:
+        """The part of `memory` that is on an accelerator. With zero, the fit waits for none."""
+        return 0.0
+
     def doubled(self, n: int, hints: Hints) -> dict[str, Self]:
         """Copies for diagnosis: with twice the `steps` or `width`, or the default `optimiser`."""
         return {}

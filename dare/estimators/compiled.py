@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from abc import abstractmethod
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -17,6 +17,7 @@ from dare.core.hints import Hints
 from dare.core.precision import large_offset
 from dare.core.tracing import is_traced, is_transformed
 from dare.estimators.base import Estimator
+from dare.runtime import devices
 from dare.runtime.usercode.compilation import Compilations
 from dare.runtime.usercode.survey import digest_of_files
 
@@ -53,6 +54,13 @@ class JaxEstimator(Estimator):
     def program(self, n: int, dim: int, hints: Hints) -> Program:
         """The program for data sets whose first n rows are samples. Later rows are padding."""
 
+    def attempts(self, n: int, dim: int, hints: Hints, *, batched: bool) -> Iterator[Program]:
+        """Programs that compile sooner than `program`, to be run in turn until one `has_trained`.
+
+        If they are `batched`, their x is padded to its `shape`.
+        """
+        yield self.program(n, dim, hints)
+
     def capacity(self, n: int, dim: int) -> int:
         """The rows that n samples are padded to. Sizes with one capacity share a compilation.
 
@@ -64,6 +72,9 @@ class JaxEstimator(Estimator):
         """On an accelerator, fits of one shape run together, whatever their problem."""
         return Shape(self.capacity(n, dim), dim)
 
+    def device_memory(self, n: int, dim: int, hints: Hints) -> float:
+        return self.memory(n, dim, hints) if devices.batching() else 0.0
+
     def compiler_options(self, n: int, hints: Hints) -> dict[str, Any]:
         """XLA's options for the program."""
         return {}
@@ -74,19 +85,17 @@ class JaxEstimator(Estimator):
 
     def estimate(self, key: PRNGKeyArray, data: Data, hints: Hints) -> Fit:
         n, dim = data.x.shape
-        program = self.program(n, dim, hints)
         data, origin, offset = self.centred(data)
         if is_transformed(key, data):
             # Only the outermost `jit` may have options, and it has one n, so padding saves nothing.
-            fit = self._compiler(call)(program, key, data)
-        else:
-            compiled, padded = self.compile(call, n, hints), self.pad(data)
-            fit = self._run(program, lambda program: compiled(program, key, padded))
+            fit = self._compiler(call)(self.program(n, dim, hints), key, data)
+            return fit.shifted(origin, offset)
+        compiled, padded = self.compile(call, n, hints), self.pad(data)
+        for program in self.attempts(n, dim, hints, batched=False):
+            fit = compiled(program, key, padded)
+            if has_trained(fit.diagnostics):
+                break
         return fit.shifted(origin, offset)
-
-    def _run(self, program: Program, fit_with: Callable[[Program], Fit]) -> Fit:
-        """One fit outside any JAX transformation, where Python may look at a result and react."""
-        return fit_with(program)
 
     def pad(self, data: Data) -> Data:
         """Appends rows of zeros, up to the capacity."""
@@ -142,6 +151,11 @@ class JaxEstimator(Estimator):
     @property
     def _compiler(self) -> Callable[..., Callable[..., Any]]:
         return _compiled if self.built_in else self._compilations
+
+
+def has_trained(diagnostics: dict[str, Any]) -> bool:
+    """An attempt trains no network if the data chose another."""
+    return bool(diagnostics.get("networks", 1))
 
 
 def call(function: Callable[..., Any], *arguments: Any) -> Any:

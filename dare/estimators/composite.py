@@ -13,7 +13,6 @@ from dare.estimators.mlp import MLP
 from dare.training import feature_search, waist
 from dare.training.composite import CompositeTrainer
 from dare.training.resolution import MOST_AXES
-from dare.training.steppers.select import select_stepper
 
 MOST_RESTARTS = 100
 
@@ -49,6 +48,10 @@ class Composite(MLP):
         if self.feature_dim is not None:
             checks.whole("feature_dim", self.feature_dim, 1, MOST_AXES)
         checks.whole("restarts", self.restarts, 1, MOST_RESTARTS)
+        if self.backend == "fused":
+            raise InputError(
+                "a composite's g cannot run in the kernel; use backend 'auto' or 'xla'"
+            )
         if self.bottleneck is not None:
             raise InputError("a composite has no bottleneck; give feature_dim")
         if not (self._is_default_training and self.validation):
@@ -68,7 +71,7 @@ class Composite(MLP):
         outputs = min(dim, MOST_AXES)
         outer = super().program(n, outputs, Hints(None, outputs))
         pilot = waist.Waisted(np.ones(outputs, bool))
-        stepper = select_stepper(outer.recipe, pilot, dim, self._compilations.remember)
+        stepper = self._stepper(outer.recipe, pilot, dim)
         restarts = np.asarray(self.restarts, np.int32)
         return CompositeTrainer(outer, stepper, restarts, outputs, self.feature_dim)
 

@@ -2,22 +2,22 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Sequence
-from typing import Any, Self
+from collections.abc import Iterator, Sequence
+from typing import Any, Self, cast
 
 import jax
 import numpy as np
 
 from dare.core import checks
 from dare.core.checks import InputError
-from dare.core.fit import Fit
 from dare.core.hints import Hints
 from dare.core.scaling import OfN
 from dare.estimators.compiled import Program, Shape
 from dare.estimators.neural import TrainedNetwork
 from dare.networks import RELU, Activation
 from dare.networks.activations import as_activation, by_name_if_known
-from dare.runtime import workarounds
+from dare.networks.fused import padded_width
+from dare.runtime import devices, workarounds
 from dare.training import defaults
 from dare.training.architectures import Architecture, Dense
 from dare.training.recipe import Recipe
@@ -25,6 +25,10 @@ from dare.training.resolution import MOST_AXES
 from dare.training.trainer import Trainer
 
 MOST_NETWORKS = 64
+PADDED_INPUTS = 8
+"""A tensor core takes this many at once, so fewer would save little."""
+MOST_PADDED_ROWS = 2**16
+"""Beyond this, the padding's memory would cost more than compiling for each d does."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -36,7 +40,7 @@ class MLP(TrainedNetwork):
     `plain` from He's initialisation. By default several such networks are averaged, which is
     again a network: `model.network` gives its weights. `TrainedNetwork` has the settings of the
     training: `loss`, `steps`, `step_factor`, `batch_size`, `learning_rate`, `weight_decay`,
-    `optimizer`, `validation`, `grouped` and `plain`.
+    `optimizer`, `validation`, `grouped`, `plain` and `backend`.
 
     `MLP(networks=1, grouped=False)` is one network, trained on minibatches of the raw samples.
 
@@ -156,15 +160,38 @@ class MLP(TrainedNetwork):
         rescales = self._is_relu and self._is_default_training
         return [Dense(widths, activation, self.plain, rescales) for widths in self._layers(n, dim)]
 
-    def _run(self, program: Program, fit_with: Callable[[Program], Fit]) -> Fit:
-        if not isinstance(program, Trainer):
-            return fit_with(program)
+    def attempts(self, n: int, dim: int, hints: Hints, *, batched: bool) -> Iterator[Program]:
+        if self._has_own_program:
+            yield self.program(n, dim, hints)
+            return
         # Compiling a width takes longer than most fits, so it waits until some data choose it.
-        for index in range(len(program.candidates)):
-            fit = fit_with(dataclasses.replace(program, only=index))
-            if fit.diagnostics["networks"] > 0:
-                break
-        return fit
+        recipe, pads = self.recipe(n, dim, hints), batched and self._pads(n, dim)
+        inputs = self.shape(n, dim, hints).inputs if pads else dim
+        for network, *limits in self._choices(n, dim):
+            if pads:
+                dense = cast(Dense, network)
+                sizes = np.array([dim, *dense.widths], np.int32)
+                network = dataclasses.replace(dense, widths=self._padded(dense.widths), sizes=sizes)
+            yield Trainer(
+                recipe,
+                (self._candidate(recipe, inputs, network, *limits),),
+                self._pilot_stepper(recipe, dim),
+                inputs=np.asarray(dim, np.int32) if pads else None,
+            )
+
+    @property
+    def _has_own_program(self) -> bool:
+        """Whether a subclass, such as `Composite`, does more than train these networks."""
+        return type(self).program is not MLP.program
+
+    def _pads(self, n: int, dim: int) -> bool:
+        """Whether a batch pads inputs and units with zeros, so that problems share a compilation."""
+        is_small = n <= MOST_PADDED_ROWS and dim <= PADDED_INPUTS
+        is_usual = self._is_relu and self._is_default_training and not self._has_own_program
+        return devices.batching() and is_small and is_usual
+
+    def _padded(self, widths: tuple[int, ...]) -> tuple[int, ...]:
+        return widths if self.width else tuple(map(padded_width, widths))
 
     def columns(self, n: int, dim: int, hints: Hints) -> dict[str, Any]:
         return super().columns(n, dim, hints) | {"depth": len(self._layers(n, dim)[0])}
@@ -182,9 +209,12 @@ class MLP(TrainedNetwork):
         return super().memory(n, dim, hints) + 40.0 * others * self._size(n, dim, hints)[0]
 
     def shape(self, n: int, dim: int, hints: Hints) -> Shape:
-        recipe = self.recipe(n, dim, hints)
-        structure = *self._layers(n, dim), recipe.directions, recipe.networks
-        return Shape(self.capacity(n, dim), dim, structure)
+        recipe, widths, inputs = self.recipe(n, dim, hints), self._layers(n, dim)[0], dim
+        if self._pads(n, dim):
+            widths = self._padded(widths)
+            # The search for directions is compiled for the true number of inputs.
+            inputs = PADDED_INPUTS if recipe.directions is None else dim
+        return Shape(self.capacity(n, dim), inputs, (widths, recipe.directions, recipe.networks))
 
     def doubled(self, n: int, hints: Hints) -> dict[str, Self]:
         widths = tuple(min(2 * width, checks.MAX_WIDTH) for width in self._layers(n, hints.dim)[-1])

@@ -18,17 +18,23 @@ from dare.core.checks import InputError
 from dare.core.hints import Hints
 from dare.core.scaling import OfN
 from dare.estimators.compiled import JaxEstimator
-from dare.networks.fused import Adam
+from dare.networks.fused import Adam, unsuitable_device
 from dare.networks.losses import SQUARED, Loss, as_loss
 from dare.runtime import devices
 from dare.runtime.usercode.isolation import isolated
-from dare.training import pilots
-from dare.training.architectures import START_ROWS, Architecture, UsersModule
+from dare.training import defaults, pilots
+from dare.training.architectures import START_ROWS, Architecture, Trainable, UsersModule
 from dare.training.loop import WARM_UP
 from dare.training.padded import block_rows
 from dare.training.recipe import Recipe
 from dare.training.resolution import Resolution
-from dare.training.steppers.select import SECOND_MOMENT_DECAY, select_stepper
+from dare.training.steppers.base import Stepper
+from dare.training.steppers.select import (
+    BACKENDS,
+    SECOND_MOMENT_DECAY,
+    select_stepper,
+    table_length,
+)
 from dare.training.trainer import Candidate, Trainer
 
 CAPACITIES = 2**14, 2**16, 2**18, 2**20, checks.MAX_SIZE
@@ -59,6 +65,8 @@ class TrainedNetwork(JaxEstimator):
             can be much finer than the sample resolves. It applies to the squared loss alone, and
             not with `optimizer` or `plain`.
         plain: Leaves x and y unscaled, as in a textbook.
+        backend: What takes the steps. `auto` uses the fused kernel where it can run and has passed
+            its check, and elsewhere XLA. `xla` never uses it, and `fused` stops where it cannot.
     """
 
     loss: str | Loss | Callable[..., Array] | None = None
@@ -71,6 +79,7 @@ class TrainedNetwork(JaxEstimator):
     validation: float | OfN = 0.2
     grouped: bool = True
     plain: bool = False
+    backend: str = "auto"
 
     def check_settings(self) -> None:
         as_loss(self.loss)
@@ -84,6 +93,7 @@ class TrainedNetwork(JaxEstimator):
         checks.real("validation", self.validation, 0, 0.5)
         checks.flag("grouped", self.grouped)
         checks.flag("plain", self.plain)
+        checks.one_of("backend", self.backend, BACKENDS)
         if self.optimizer is not None:
             if not isinstance(self.optimizer, optax.GradientTransformation):
                 raise InputError(
@@ -175,16 +185,27 @@ class TrainedNetwork(JaxEstimator):
         )
 
     def program(self, n: int, dim: int, hints: Hints) -> Trainer:
-        recipe, remember = self.recipe(n, dim, hints), self._compilations.remember
-        candidates = [
-            Candidate(architecture, select_stepper(recipe, architecture, dim, remember))
-            for architecture in self.architectures(n, dim)
-        ]
-        if recipe.directions is None:
-            return Trainer(recipe, tuple(candidates))
-        return Trainer(
-            recipe, tuple(candidates), select_stepper(recipe, pilots.DENSE, dim, remember)
-        )
+        recipe = self.recipe(n, dim, hints)
+        candidates = [self._candidate(recipe, dim, *each) for each in self._choices(n, dim)]
+        return Trainer(recipe, tuple(candidates), self._pilot_stepper(recipe, dim))
+
+    def _choices(self, n: int, dim: int) -> list[tuple[Architecture, float, float]]:
+        """Each architecture, with the range of parameters for which the data choose it."""
+        architectures = self.architectures(n, dim)
+        limits = [defaults.most_parameters(each.width) for each in architectures[:-1]]
+        return list(zip(architectures, [-math.inf, *limits], [*limits, math.inf], strict=True))
+
+    def _candidate(
+        self, recipe: Recipe, dim: int, architecture: Architecture, *limits: float
+    ) -> Candidate:
+        above, up_to = (np.asarray(limit, np.float32) for limit in limits)
+        return Candidate(architecture, self._stepper(recipe, architecture, dim), above, up_to)
+
+    def _stepper(self, recipe: Recipe, architecture: Trainable, dim: int) -> Stepper:
+        return select_stepper(recipe, architecture, dim, self.backend, self._compilations.remember)
+
+    def _pilot_stepper(self, recipe: Recipe, dim: int) -> Stepper | None:
+        return None if recipe.directions is None else self._stepper(recipe, pilots.DENSE, dim)
 
     def capacity(self, n: int, dim: int) -> int:
         # On an accelerator small fits run beside large ones for nothing, and compiling is slow.
@@ -215,7 +236,17 @@ class TrainedNetwork(JaxEstimator):
         # Training holds ten float32 copies of the weights, four of the units and six of the data.
         rows_at_once = max(self.batch_size, START_ROWS, block_rows())
         network = 40.0 * weights + 16.0 * units * rows_at_once
-        return network + self.capacity(n, dim) * (24.0 * (dim + 1) + 64)
+        rows, inputs, _ = self.shape(n, dim, hints)
+        return network + rows * (24.0 * (inputs + 1) + 64)
+
+    def device_memory(self, n: int, dim: int, hints: Hints) -> float:
+        need = super().device_memory(n, dim, hints)
+        if self.backend == "xla" or unsuitable_device():
+            return need
+        # The kernel reads two float32 tables of rates, for the search and for the finish. Its table
+        # of minibatches has up to two fp16 numbers for each input, and a group of eight more.
+        rows, inputs, _ = self.shape(n, dim, hints)
+        return need + 8.0 * table_length(self.recipe(n, dim, hints)) + 4.0 * rows * (inputs + 8)
 
     def doubled(self, n: int, hints: Hints) -> dict[str, Self]:
         probes = {"steps": dataclasses.replace(self, step_factor=2 * self.step_factor)}

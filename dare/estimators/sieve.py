@@ -21,7 +21,7 @@ from dare.estimators import lattice, ridge
 from dare.estimators.base import Estimator
 from dare.estimators.kinks import ROWS, Kinks
 from dare.estimators.lattice import Lattice
-from dare.runtime.devices import full_precision
+from dare.runtime import devices
 
 ANCHORS = 256
 """The first samples, whose range the kinks are spread over. Nested samples share them."""
@@ -32,11 +32,10 @@ POINTS_AT_ONCE = 256
 WIDEST_WITHOUT_LATTICE = 512
 """A wider layer costs more to solve than a lattice does, and fits no better."""
 NOT_FINITE = "diverged", "the weights are not finite"
-
-
-def _library() -> Any:
-    """A GPU has fast float64. Elsewhere NumPy wins, as it skips most of the products."""
-    return jnp if jax.default_backend() == "gpu" else np
+FAST_FLOAT64 = "7.0", "8.0", "9.0", "10.0"
+"""The V100, A100, H100 and B200 have half their float32 speed in float64. Others have 1/32 or less."""
+WORTH_A_GPU = 1.0
+"""A shorter fit, in seconds on one core, would not repay the GPU's compilation for its shapes."""
 
 
 class SieveModel(eqx.Module):
@@ -50,7 +49,7 @@ class SieveModel(eqx.Module):
     def __call__(self, x: Any) -> Any:
         check_points(x, len(self.kinks.centre))
         if is_traced(self, x):
-            with full_precision():
+            with devices.full_precision():
                 values = self.offset + self.kinks.in_jax(x) @ self.readout
                 return values + (self.lattice(x, jnp) if self.lattice else 0)
         kinks = Kinks(*(np.asarray(array, np.float64) for array in self.kinks))
@@ -148,7 +147,7 @@ class Sieve(Estimator):
 
         def solve(seed: Any, x: Any, y: Any) -> Fit:
             data = Data(np.asarray(x), np.asarray(y))
-            fit = next(self._solve_each([np.asarray(seed)], [data], hints, np))
+            fit = next(self._solve_each([np.asarray(seed)], [data], hints, may_use_gpu=False))
             return jax.tree.map(lambda leaf, shape: np.asarray(leaf, shape.dtype), fit, shapes)
 
         seed = jax.random.key_data(key)
@@ -158,10 +157,10 @@ class Sieve(Estimator):
         self, keys: Sequence[PRNGKeyArray], datas: Sequence[Data], hints: Hints
     ) -> Iterator[Fit]:
         seeds = [np.asarray(jax.random.key_data(key)) for key in keys]
-        return self._solve_each(seeds, datas, hints, _library())
+        return self._solve_each(seeds, datas, hints, may_use_gpu=True)
 
     def _solve_each(
-        self, seeds: Sequence[np.ndarray], datas: Sequence[Data], hints: Hints, xp: Any
+        self, seeds: Sequence[np.ndarray], datas: Sequence[Data], hints: Hints, *, may_use_gpu: bool
     ) -> Iterator[Fit]:
         """Nested samples with one width share a Gram matrix, summed in the same order always."""
         # The features' eigenvalues fall as k^−(d+3)/d, and a β-smooth target's as k^−(2β+d)/d.
@@ -170,8 +169,9 @@ class Sieve(Estimator):
         for seed, (x, y) in zip(seeds, datas, strict=True):
             n, dim = x.shape
             width, nodes = self.sizes_at(n, dim, hints)
-            if shared_by != (width, min(n, ANCHORS)):
-                shared_by = width, min(n, ANCHORS)
+            xp = jnp if may_use_gpu and self.device_memory(n, dim, hints) else np
+            if shared_by != (width, min(n, ANCHORS), xp):
+                shared_by = width, min(n, ANCHORS), xp
                 kinks = Kinks.spread(seed, x[:ANCHORS], width)
                 offset = np.mean(y[:ANCHORS], dtype=np.float64)
                 gram, seen = 0.0, 0
@@ -207,6 +207,14 @@ class Sieve(Estimator):
         # Finding each sample's simplex takes about eight arrays of d + 1 float64 numbers.
         fine = 64.0 * n * (dim + 1) if nodes else 0
         return super().memory(n, dim, hints) + 8.0 * columns * (7 * columns + 3 * ROWS) + fine
+
+    def device_memory(self, n: int, dim: int, hints: Hints) -> float:
+        # The CPU keeps all other fits. It skips most of the products, and runs a fit on each core.
+        suits = (
+            devices.hardware().capability in FAST_FLOAT64 and not self.sizes_at(n, dim, hints)[1]
+        )
+        is_long = self.cost(n, dim, hints) > WORTH_A_GPU
+        return self.memory(n, dim, hints) if suits and is_long else 0.0
 
     def doubled(self, n: int, hints: Hints) -> dict[str, Self]:
         width = 2 * self._width_alone(n, hints)

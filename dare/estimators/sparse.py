@@ -150,3 +150,6 @@ class SparseNetwork(Estimator):
 
     def memory(self, n: int, dim: int, hints: Hints) -> float:
         return self._core(n, dim, hints).memory(n, dim, hints)
+
+    def device_memory(self, n: int, dim: int, hints: Hints) -> float:
+        return self._core(n, dim, hints).device_memory(n, dim, hints)

@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -16,7 +17,8 @@ from dare.core.fit import Fit
 from dare.core.hints import Hints
 from dare.core.statuses import Fault
 from dare.core.trees import signature, stack, take
-from dare.estimators.compiled import JaxEstimator, Program, Shape, call, stack_padded
+from dare.estimators.compiled import JaxEstimator, Program, Shape, call, has_trained, stack_padded
+from dare.training.trainer import Trainer
 
 
 def side_by_side(function: Callable[..., Any], *stacked: Any) -> Any:
@@ -68,18 +70,29 @@ def run_batch(estimator: JaxEstimator, jobs: Sequence[Job]) -> list[Outcome]:
     """The outcome of each job, whatever its size. Those that compile alike run in one call."""
 
     @functools.cache
-    def prepare(n: int, dim: int, hints: Hints) -> tuple[Program, Any]:
-        program = estimator.program(n, dim, hints)
+    def prepare(attempt: int, n: int, dim: int, hints: Hints) -> tuple[Program, Any] | None:
+        later = itertools.islice(estimator.attempts(n, dim, hints, batched=True), attempt, None)
+        program = next(later, None)
+        if program is None:
+            return None
         return program, (estimator.shape(n, dim, hints), signature(program))
 
-    alike = collections.defaultdict(list)
-    for index, job in enumerate(jobs):
-        program, form = prepare(*job.data.x.shape, job.hints)
-        alike[form, tuple(map(len, job.points))].append((index, program, job))
     outcomes: dict[int, Outcome] = {}
-    for ((shape, *_), _), members in alike.items():
-        indices, programs, group = zip(*members, strict=True)
-        outcomes.update(zip(indices, _run_alike(estimator, shape, programs, group), strict=True))
+    for attempt in itertools.count():
+        alike = collections.defaultdict(list)
+        for index, job in enumerate(jobs):
+            is_done = index in outcomes and has_trained(outcomes[index].diagnostics)
+            if not is_done and (prepared := prepare(attempt, *job.data.x.shape, job.hints)):
+                program, form = prepared
+                alike[form, tuple(map(len, job.points))].append((index, program, job))
+        if not alike:
+            break
+        for ((shape, _), _), members in alike.items():
+            # A later attempt repeats a fit, because a batch of another size would compile anew.
+            spare = len(jobs) - len(members) if attempt else 0
+            indices, programs, group = zip(*members, *members[-1:] * spare, strict=True)
+            results = _run_alike(estimator, shape, programs, group)
+            outcomes.update(zip(indices, results, strict=True))
     return [outcomes[index] for index in range(len(jobs))]
 
 
@@ -87,14 +100,17 @@ def _run_alike(
     estimator: JaxEstimator, shape: Shape, programs: Sequence[Program], jobs: Sequence[Job]
 ) -> list[Outcome]:
     n, hints = len(jobs[0].data.y), jobs[0].hints
-    train = estimator.compile(call_each, n, hints)
+    each = estimator.compile(call_each, n, hints)
     predict = estimator.compile(_predict_in_turn, n, hints)
 
     keys = jnp.asarray(np.stack([jax.random.key_data(job.key) for job in jobs]))
     datas, origins, offsets = zip(*(estimator.centred(job.data) for job in jobs), strict=True)
     x = stack_padded([data.x for data in datas], shape.rows, shape.inputs)
     y = stack_padded([data.y for data in datas], shape.rows)
-    fits: Fit = train(stack(programs), jax.random.wrap_key_data(keys), Data(x, y))
+    program, arguments = stack(programs), (jax.random.wrap_key_data(keys), Data(x, y))
+    # A network's stages compile one by one, so that batches of other shapes share most of them.
+    in_stages = isinstance(program, Trainer)
+    fits: Fit = program(*arguments, stage=each) if in_stages else each(program, *arguments)
 
     predictions = []
     for blocks in zip(*(job.points for job in jobs), strict=True):

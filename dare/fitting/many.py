@@ -22,7 +22,7 @@ from dare.core.trees import take
 from dare.estimators.base import Estimator
 from dare.estimators.compiled import JaxEstimator, Program
 from dare.fitting.batches import call_each, in_turn, side_by_side
-from dare.runtime import devices, executor
+from dare.runtime import allowance, devices, executor, reservations
 from dare.runtime.usercode.isolation import isolated
 
 CHUNK_SECONDS = 0.25
@@ -155,7 +155,7 @@ def _fit_chunk(
 
 def _chunk_size_on_cpu(seconds: float, fits: int) -> int:
     """The most fits per call that still give equal chunks, and load the cores equally."""
-    per_core = -(-fits // devices.cores())
+    per_core = -(-fits // allowance.cores())
     sizes = range(1, min(int(CHUNK_SECONDS / seconds), fits) + 1)
     return max((size for size in sizes if fits % size == per_core % size == 0), default=1)
 
@@ -165,7 +165,7 @@ def _fit_in_chunks(
 ) -> tuple[list[Fit], tuple[int, ...]]:
     m, n, dim = data.x.shape
     batched, order = devices.batching(), mixed_order(n)
-    need = method.memory(n, dim, hints)
+    need = (method.device_memory if batched else method.memory)(n, dim, hints)
     if batched:
         size = devices.chunk_size(need, m)
         need *= size
@@ -175,18 +175,16 @@ def _fit_in_chunks(
 
     def fit(start: int) -> tuple[int, Fit]:
         rows = slice(start, start + size)
-        local_key, chunk = jax.device_put((key, take(data, rows)), devices.current())
-        # Making the program checks the kernel on this thread's device.
-        program = method.program(n, dim, hints)
-        fits = fit_chunk(program, batched, local_key, order, np.arange(m)[rows], chunk)
-        return start, jax.block_until_ready(fits)
+        with reservations.accelerator(need if batched else 0):
+            local_key, chunk = jax.device_put((key, take(data, rows)), devices.current())
+            # Making the program checks the kernel on this thread's device.
+            program = method.program(n, dim, hints)
+            fits = fit_chunk(program, batched, local_key, order, np.arange(m)[rows], chunk)
+            return start, jax.block_until_ready(fits)
 
     starts = range(0, m, size)
-    if batched and size == m:
-        # Setting up threads would take a tenth as long as a GPU needs for a thousand short fits.
-        done = dict([fit(0)])
-    else:
-        done = dict(executor.run(fit, starts, bytes_each=need, batched=batched))
+    # Setting up threads would take a tenth as long as a GPU needs for a thousand short fits.
+    done = dict([fit(0)] if batched and size == m else executor.run(fit, starts, bytes_each=need))
     return [done[start] for start in starts], tuple(min(size, m - start) for start in starts)
 
 
@@ -213,7 +211,9 @@ def _fit_one(
 ) -> _Fitted:
     place, data = item
     key = jax.random.fold_in(jax.random.wrap_key_data(jnp.asarray(key_data)), place)
-    return _Fitted(place, method.estimate_shuffled(key, data, hints), data.x[:16])
+    n, dim = data.x.shape
+    with reservations.accelerator(method.device_memory(n, dim, hints)):
+        return _Fitted(place, method.estimate_shuffled(key, data, hints), data.x[:16])
 
 
 def _predict_alike(first: _Fitted, second: _Fitted) -> bool:

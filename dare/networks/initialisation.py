@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,18 +21,25 @@ DEEPER_ROUGHNESS = 0.33
 """Deeper layers get this share of the roughness, because each multiplies the last one's frequency."""
 
 
-def _normals(key: PRNGKeyArray, sizes: Sequence[int]) -> list[Array]:
-    """A standard normal matrix per layer, from one draw, which compiles faster than several."""
-    shapes = [(outputs, inputs) for inputs, outputs in itertools.pairwise(sizes)]
-    ends = np.cumsum([outputs * inputs for outputs, inputs in shapes])
-    parts = jnp.split(jax.random.normal(key, (ends[-1],)), ends[:-1])
-    return [part.reshape(shape) for part, shape in zip(parts, shapes, strict=True)]
+def _normals(key: PRNGKeyArray, sizes: Sequence[int], used: Any) -> list[Array]:
+    """A standard normal matrix per layer, from one draw, which compiles faster than several.
+
+    Only the first `used` of each of the `sizes` get a number, and get the same whatever the padding.
+    """
+    draw = jax.random.normal(key, (sum(a * b for a, b in itertools.pairwise(sizes)),))
+    matrices, first = [], 0
+    for level, (inputs, outputs) in enumerate(itertools.pairwise(sizes)):
+        rows, columns = np.indices((outputs, inputs))
+        is_used = (rows < used[level + 1]) & (columns < used[level])
+        matrices.append(jnp.where(is_used, draw[first + rows * used[level] + columns], 0))
+        first = first + used[level] * used[level + 1]
+    return matrices
 
 
 def he_network(key: PRNGKeyArray, sizes: Sequence[int]) -> Network:
     """He initialisation with zero biases. `sizes` lists the inputs, hidden widths and outputs."""
     return tuple(
-        Layer(w * (2 / w.shape[1]) ** 0.5, jnp.zeros(len(w))) for w in _normals(key, sizes)
+        Layer(w * (2 / w.shape[1]) ** 0.5, jnp.zeros(len(w))) for w in _normals(key, sizes, sizes)
     )
 
 
@@ -47,10 +55,12 @@ def _quantiles(values: Array, levels: Array | np.ndarray) -> Array:
     return jax.lax.fori_loop(0, BISECTIONS, halve, (values.min(axis=1), values.max(axis=1)))[0]
 
 
-def _whitened(weight: Array, centred: Array, roughness: Array) -> Array:
-    """Weights that favour the directions in which the layer below varies least."""
+def _whitened(weight: Array, centred: Array, roughness: Array, inputs: Any) -> Array:
+    """Weights that favour the directions in which the first `inputs` units below vary least."""
     variances, axes = jnp.linalg.eigh(centred @ centred.T)
     relative = jnp.maximum(variances, 0) / (variances[-1] + 1e-30) + 1e-6
+    # Units of padding do not vary, so they take the first of the axes.
+    weight = jnp.roll(weight, len(centred) - inputs, axis=1)
     return (weight * relative[None] ** (-roughness / 2)) @ axes.T
 
 
@@ -60,6 +70,7 @@ def spread_network(
     widths: Sequence[int],
     roughness: Array,
     activation: Activation = RELU,
+    used: Any = None,
 ) -> Network:
     """A network with zero output, whose kinks are spread evenly through the sample x.
 
@@ -67,21 +78,28 @@ def spread_network(
     Every unit is active on at most half of the points, which keeps the features far from
     collinear. Deeper units are standardised, and whitened against the layer below by the power
     −`roughness`/2 of its covariance: the nearer `roughness` is to 1, the faster they oscillate.
+
+    `used` gives the inputs and the units of each layer that count, if the rest are padding. That
+    gets zero weights, which under ReLU stay zero.
     """
-    layers = []
-    for level, weight in enumerate(_normals(key, (len(x), *widths))):
+    sizes = len(x), *widths
+    used, layers = sizes if used is None else used, []
+    for level, weight in enumerate(_normals(key, sizes, used)):
+        inputs, units = used[level], used[level + 1]
         if level == 0:
             weight = _unit_directions(weight, jnp.any(x != 0, axis=1))
         elif level == 1:
-            weight = _standardised(weight, x, roughness) * SECOND_LAYER_SPREAD
+            weight = _standardised(weight, x, roughness, inputs) * SECOND_LAYER_SPREAD
         else:
-            weight = _standardised(weight, x, roughness * DEEPER_ROUGHNESS) * DEEPER_SPREAD
+            weight = _standardised(weight, x, roughness * DEEPER_ROUGHNESS, inputs) * DEEPER_SPREAD
+        rows, columns = np.indices(weight.shape)
+        weight = jnp.where((rows < units) & (columns < inputs), weight, 0)
         if activation is not RELU:
             # Sums that stayed within a smooth activation's bend would leave the network nearly linear.
             weight = weight * jnp.maximum(bend_width(activation), 1)
         sums = weight @ x
         # The units' kinks lie at evenly spaced quantiles, from the median up.
-        place = (np.arange(len(weight)) + 0.5) / len(weight)
+        place = (np.arange(len(weight)) + 0.5) / units
         kinks = _quantiles(sums, 0.5 + place / 2)
         layers.append(Layer(weight, -kinks))
         x = activation(sums - kinks[:, None])
@@ -96,11 +114,11 @@ def _unit_directions(weight: Array, varies: Array) -> Array:
     return weight / jnp.linalg.norm(weight, axis=1, keepdims=True)
 
 
-def _standardised(weight: Array, x: Array, roughness: Array) -> Array:
+def _standardised(weight: Array, x: Array, roughness: Array, inputs: Any) -> Array:
     """Weights whose sums have variance one on x, the output of the layer below."""
     centred = x - x.mean(axis=1, keepdims=True)
     weight = jax.lax.cond(
-        roughness > 0, _whitened, lambda weight, *_: weight, weight, centred, roughness
+        roughness > 0, _whitened, lambda weight, *_: weight, weight, centred, roughness, inputs
     )
     spread = jnp.sqrt(jnp.mean(jnp.square(weight @ centred), axis=1, keepdims=True))
     return weight / jnp.where(spread > 0, spread, 1)

@@ -3,6 +3,7 @@
 Samples are columns, so a batch of N inputs is a [d, N] matrix. Losses are batch means.
 """
 
+from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 import jax
@@ -21,6 +22,9 @@ class Layer(NamedTuple):
 
 
 Network = tuple[Layer, ...]
+Product = Callable[[Array, Array], Array]
+"""Multiplies matrices. The products between hidden layers are nearly all the work, and may be given
+a faster one that rounds more. Those that touch x or the output always have full precision."""
 
 
 class Trace(NamedTuple):
@@ -30,13 +34,19 @@ class Trace(NamedTuple):
     sums: list[Array]
 
 
-def forward(network: Network, x: Float[Array, "d N"], activation: Activation = RELU) -> Trace:
+def forward(
+    network: Network,
+    x: Float[Array, "d N"],
+    activation: Activation = RELU,
+    hidden_product: Product = jnp.matmul,
+) -> Trace:
     """Vˡ = Wˡ Zˡ⁻¹ + bˡ 1ᵀ and Zˡ = φ(Vˡ), for any elementwise φ. The last V is the output."""
     trace = Trace([], [])
-    for weight, bias in network:
+    for level, (weight, bias) in enumerate(network):
+        product = hidden_product if 0 < level < len(network) - 1 else jnp.matmul
         z = activate(activation, trace.sums[-1]) if trace.sums else x
         trace.inputs.append(z)
-        trace.sums.append(weight @ z + bias[:, None])
+        trace.sums.append(product(weight, z) + bias[:, None])
     return trace
 
 
@@ -48,7 +58,11 @@ def output(
 
 
 def backward(
-    network: Network, trace: Trace, delta: Float[Array, "outputs N"], activation: Activation = RELU
+    network: Network,
+    trace: Trace,
+    delta: Float[Array, "outputs N"],
+    activation: Activation = RELU,
+    hidden_product: Product = jnp.matmul,
 ) -> Network:
     """The gradients that follow from Δᴸ = `delta`.
 
@@ -60,11 +74,13 @@ def backward(
     delta = delta / samples
     layers = []
     for level in reversed(range(len(network))):
-        z = trace.inputs[level]
-        layers.append(Layer(times_transposed(delta, z), delta @ ones))
+        z, is_hidden = trace.inputs[level], 0 < level < len(network) - 1
+        gradient = hidden_product(delta, z.T) if is_hidden else times_transposed(delta, z)
+        layers.append(Layer(gradient, delta @ ones))
         if level > 0:
+            product = hidden_product if is_hidden else jnp.matmul
             v = trace.sums[level - 1]
-            delta = derivative(activation, v, z) * (network[level].weight.T @ delta)
+            delta = derivative(activation, v, z) * product(network[level].weight.T, delta)
     return tuple(reversed(layers))
 
 

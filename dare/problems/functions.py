@@ -13,6 +13,7 @@ from jaxtyping import PRNGKeyArray
 from dare.core import checks, names
 from dare.core.checks import InputError
 from dare.core.precision import rounding_step
+from dare.runtime.devices import full_precision
 from dare.runtime.usercode.isolation import isolated, seed_of
 
 Function = Callable[[Any], Any]
@@ -33,7 +34,7 @@ def blamed_on(setting: str) -> Iterator[None]:
 
 def call(function: Callable[..., Any], *arrays: Any, seed: int = 0) -> np.ndarray:
     """`function` of fresh NumPy arrays in float64, or of JAX arrays if it needs those."""
-    with isolated(seed):
+    with isolated(seed), full_precision():
         try:
             return np.asarray(function(*(np.array(array, np.float64) for array in arrays)))
         except Exception as error:

@@ -1,18 +1,24 @@
 """The local cores and accelerators, and how many fits they hold. No setting of JAX is changed.
 
 On the CPU each thread runs one compiled fit at a time, which stays in its core's cache. On an
-accelerator each runs many fits at once under `vmap`.
+accelerator each runs many fits at once under `vmap`. All code that depends on the kind of device
+asks `hardware`, so that a plan or a test can be made for a device that is not here.
 """
 
 import contextlib
+import contextvars
 import functools
-import os
+import importlib.metadata
+import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
-import joblib
+import jax.numpy as jnp
+
+from dare.core.checks import DeviceWarning
+from dare.runtime import allowance
 
 NUMERICS: tuple[Any, ...] = (
     jax.enable_x64,
@@ -20,17 +26,69 @@ NUMERICS: tuple[Any, ...] = (
     jax.default_prng_impl,
     jax.threefry_partitionable,
 )
+GUESSED_DEVICE_MEMORY = 2**33
+"""For a device that does not say how much it has."""
+LARGEST_CALL = 2**34
+"""The most bytes of one batch, so that several share a large device and one can train meanwhile."""
+
+
+class Hardware(NamedTuple):
+    """The devices that fits run on.
+
+    Attributes:
+        platform: `cpu`, `gpu` or `tpu`.
+        kind: The model, such as `NVIDIA L4`.
+        capability: The compute capability of an NVIDIA GPU, such as `8.9`.
+        number: How many of them there are.
+        memory: The bytes that fits may take on each. The other half is for what estimates miss.
+    """
+
+    platform: str
+    kind: str
+    capability: str | None
+    number: int
+    memory: float
+
+
+_elsewhere: contextvars.ContextVar[Hardware | None] = contextvars.ContextVar("plan", default=None)
+
+
+def hardware() -> Hardware:
+    """What this thread computes on, or plans for."""
+    return _elsewhere.get() or _examined(current(), len(local()))
+
+
+@functools.cache
+def _examined(device: Any, number: int) -> Hardware:
+    memory = (device.memory_stats() or {}).get("bytes_limit", GUESSED_DEVICE_MEMORY)
+    capability = getattr(device, "compute_capability", None)
+    return Hardware(device.platform, device.device_kind, capability, number, memory / 2)
+
+
+@contextlib.contextmanager
+def planning_for(other: Hardware) -> Iterator[None]:
+    """Makes this thread size and group its work for other devices, such as a cluster's."""
+    token = _elsewhere.set(other)
+    try:
+        yield
+    finally:
+        _elsewhere.reset(token)
 
 
 def batching() -> bool:
     """Whether fits run many at a time."""
-    return jax.default_backend() != "cpu"
+    return hardware().platform != "cpu"
+
+
+def local() -> list[Any]:
+    """The devices that this thread may use: all of a platform, unless one was made the default."""
+    chosen = jax.default_device.value
+    return jax.local_devices(backend=chosen) if isinstance(chosen, str | None) else [chosen]
 
 
 def current() -> Any:
     """The device that this thread computes on."""
-    chosen = jax.default_device.value
-    return jax.local_devices(backend=chosen)[0] if isinstance(chosen, str | None) else chosen
+    return local()[0]
 
 
 def host() -> Any:
@@ -44,22 +102,23 @@ def host() -> Any:
 @contextlib.contextmanager
 def on_host() -> Iterator[None]:
     """Computes on the CPU, where many small calls are quick and wait for no batch of fits."""
-    with jax.default_device(host()), full_precision():
+    with full_precision(), jax.default_device(host()):
         yield
 
 
 def full_precision() -> AbstractContextManager[None]:
     """Accelerators round the factors of a product to 8 or 11 bits, which rough targets resolve.
 
-    The CPU does not, and asking it for full precision only selects slower code.
+    That holds on the host too, for a user's function whose arrays live on the accelerator. With
+    none present, asking for full precision would only select slower code.
     """
-    return jax.default_matmul_precision(None if jax.default_backend() == "cpu" else "highest")
+    has_accelerator = batching() or jax.default_backend() != "cpu"
+    return jax.default_matmul_precision("highest" if has_accelerator else None)
 
 
-@functools.cache
-def cores() -> int:
-    """The cores that this process may use, within the limits of a container or a batch job."""
-    return joblib.cpu_count()
+def on_tensor_cores(a: Any, b: Any) -> Any:
+    """a @ b, whose factors a GPU from the A100 on rounds to 11 bits (TF32), and a TPU to 16."""
+    return jnp.matmul(a, b, precision="high" if batching() else None)
 
 
 def numerics() -> dict[str, Any]:
@@ -80,37 +139,37 @@ def using(values: dict[str, Any]) -> Iterator[None]:
 def describe() -> str:
     """The hardware, in words."""
     if batching():
-        return f"{jax.local_device_count()} × {jax.local_devices()[0].device_kind}"
-    return f"{cores()} CPU cores"
+        return f"{hardware().number} × {hardware().kind}"
+    return f"{allowance.cores()} CPU cores"
 
 
-def lanes() -> int:
-    """How many compiled calls run side by side."""
-    return jax.local_device_count() if batching() else cores()
+def warn_of_idle_plugins() -> None:
+    """JAX falls back on the CPU if a plugin fails, and a sweep would then just seem slow."""
+    if jax.default_backend() != "cpu" or jax.config.jax_platforms:
+        return
+    plugins = importlib.metadata.entry_points(group="jax_plugins")
+    if names := sorted({plugin.dist.name for plugin in plugins if plugin.dist}):
+        warnings.warn(
+            f"{' and '.join(names)} is installed, but JAX could not load it or found no device, so "
+            "this runs on the CPU. Check that nvidia-smi lists a GPU. CUDA 13 needs a driver from "
+            "580 on and no V100; otherwise install this project's extra 'cuda12'. To choose the "
+            "CPU, set JAX_PLATFORMS=cpu",
+            DeviceWarning,
+            stacklevel=2,
+        )
 
 
-def _device_bytes() -> float:
-    """How much of an accelerator's memory the fits may take."""
-    return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", 2**33) / 2
-
-
-def threads(bytes_each: float, *, batched: bool) -> int:
-    """As many threads as cores and memory allow, and for batched work as many on each device.
-
-    There one thread samples, compiles or scores while the device trains for another.
-    """
-    total = (
-        os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if os.name == "posix" else 2**33
-    )
-    most = min(cores(), int(total / 2 / bytes_each))
-    if batched:
-        return lanes() * max(1, min(most // lanes(), int(_device_bytes() / bytes_each)))
-    return max(1, most)
+def threads(bytes_each: float) -> int:
+    """As many threads as cores and memory allow, and at least one for each accelerator."""
+    most = min(allowance.cores(), int(allowance.memory() / 2 / bytes_each))
+    return max(most, hardware().number if batching() else 1)
 
 
 def chunk_size(bytes_each: float, fits: int, most: int | None = None) -> int:
     """How many of `fits` go into one call: even chunks that fit memory and use every device."""
     if not batching():
         return 1
-    most = min(most or fits, max(1, int(min(_device_bytes(), 2**34) / bytes_each)))
-    return -(-fits // (lanes() * -(-fits // (most * lanes()))))
+    number = hardware().number
+    room = min(hardware().memory, LARGEST_CALL)
+    most = min(most or fits, max(1, int(room / bytes_each)))
+    return -(-fits // (number * -(-fits // (most * number))))

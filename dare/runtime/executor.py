@@ -1,8 +1,7 @@
-"""Runs pieces of work on every local core or accelerator. Sweeps and `fit_many` both use it."""
+"""Runs pieces of work on every local core. Sweeps and `fit_many` both use it."""
 
 import contextlib
 import itertools
-import queue
 import threading
 from collections.abc import Callable, Generator, Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
@@ -36,7 +35,6 @@ def run[T, U](
     items: Sequence[T],
     *,
     bytes_each: float,
-    batched: bool = False,
     users_python: UsersPython | None = None,
     keep: Callable[[U], None] = lambda _: None,
     stop: threading.Event | None = None,
@@ -47,7 +45,6 @@ def run[T, U](
         work: A function of one item.
         items: They are begun in this order.
         bytes_each: The memory that one item needs.
-        batched: Whether an item is a batch for an accelerator.
         users_python: Needed if two items may not share a process at once.
         keep: Gets each result first, on the item's own thread. So it also gets those that end
             while an interrupt or an error is waiting for the running items.
@@ -57,7 +54,7 @@ def run[T, U](
     with contextlib.ExitStack() as stack:
         compute: Callable[[T], U | None] = work
         if users_python is None:
-            threads = devices.threads(bytes_each, batched=batched)
+            threads = devices.threads(bytes_each)
         else:
             code, kind, same = users_python
             helpers = helpers_for(bytes_each, len(items))
@@ -84,28 +81,19 @@ def _as_completed[T, U](
         # A user's estimator is calling dare. Other threads would wait for it for ever.
         yield from map(work, items)
         return
-    free_devices: queue.SimpleQueue[jax.Device] = queue.SimpleQueue()
-    for device in itertools.islice(itertools.cycle(jax.local_devices()), threads):
-        free_devices.put(device)
     # JAX's context managers hold in one thread only, so the caller's are set again in each.
-    settings = devices.numerics()
+    device, settings = jax.default_device.value, devices.numerics()
 
-    def on_a_free_device(item: T) -> U:
-        device = free_devices.get()
-        try:
-            with jax.default_device(device), devices.using(settings):
-                return work(item)
-        finally:
-            free_devices.put(device)
+    def as_the_caller(item: T) -> U:
+        with jax.default_device(device), devices.using(settings):
+            return work(item)
 
     # One BLAS thread per fit is faster than sharing, and rounds alike on any number of cores.
     with threadpool_limits(1), ThreadPoolExecutor(threads) as pool:
         waiting = iter(items)
 
         def begin(count: int) -> set[Any]:
-            return {
-                pool.submit(on_a_free_device, item) for item in itertools.islice(waiting, count)
-            }
+            return {pool.submit(as_the_caller, item) for item in itertools.islice(waiting, count)}
 
         try:
             running = begin(threads)

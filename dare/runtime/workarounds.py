@@ -25,6 +25,8 @@ VECTOR = 8
 """The float32 numbers in one AVX2 register."""
 LONG_COMPILATION = 1.0
 """A compilation of fewer seconds frees too little memory to matter."""
+ON_A_CPU = {"xla_backend_optimization_level": 1}
+"""The products run in a library, so LLVM's further passes take time and speed nothing up."""
 ON_A_GPU = {
     # Sums over groups of samples are otherwise added in whatever order the threads arrive. Training
     # magnifies that rounding, so that one seed would give risks several per cent apart.
@@ -38,20 +40,16 @@ ON_A_GPU = {
 gradient of max pooling, that XLA refuses to compile with them."""
 
 
-def _on_cpu() -> bool:
-    return jax.default_backend() == "cpu"
-
-
 def computed_once(value: Array) -> Array:
     """`value`. XLA would otherwise compute it again inside each product that uses it."""
-    if _on_cpu() and isinstance(value, jax.core.Tracer):
+    if not devices.batching() and isinstance(value, jax.core.Tracer):
         return jax.lax.optimization_barrier(value)
     return value
 
 
 def times_transposed(a: Array, b: Array) -> Array:
     """a bᵀ."""
-    if not _on_cpu() or min(len(a), len(b)) > THIN:
+    if devices.batching() or min(len(a), len(b)) > THIN:
         return a @ b.T
     if len(a) < len(b):
         return jnp.stack([b @ row for row in computed_once(a)])
@@ -60,12 +58,12 @@ def times_transposed(a: Array, b: Array) -> Array:
 
 def compiler_options(widths: Sequence[int]) -> dict[str, Any]:
     """How XLA should compile the fit of a network, which on the CPU has one core."""
-    if devices.current().platform == "gpu":
-        return ON_A_GPU
-    if devices.batching() or max(widths) > WIDEST_ON_ONE_CORE:
-        return {}
+    if devices.batching():
+        return ON_A_GPU if devices.hardware().platform == "gpu" else {}
     # On one core XLA uses its own small products, which are slow for part of a register.
-    return {} if any(width % VECTOR for width in widths) else {"xla_cpu_multi_thread_eigen": False}
+    if max(widths) > WIDEST_ON_ONE_CORE or any(width % VECTOR for width in widths):
+        return ON_A_CPU
+    return ON_A_CPU | {"xla_cpu_multi_thread_eigen": False}
 
 
 def _release_free_memory(event: str, duration_secs: float, **_: str | int) -> None:

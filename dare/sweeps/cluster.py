@@ -2,23 +2,26 @@
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import queue
 import threading
 import time
 import uuid
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Collection, Generator
 from typing import Any
 
 from threadpoolctl import threadpool_limits
 
 from dare.core.checks import InputError, Stopped
+from dare.estimators.base import Estimator
+from dare.problems.base import Problem
 from dare.runtime import devices
 from dare.runtime.usercode.parcels import pack, unpack
 from dare.runtime.usercode.survey import survey
 from dare.sweeps import recheck
 from dare.sweeps.execute import Done, run_locally, run_task
-from dare.sweeps.plan import Cell, Task
+from dare.sweeps.plan import Cell, Experiment, Task
 from dare.sweeps.settings import machine, release
 from dare.sweeps.store import Machine, Row
 
@@ -30,65 +33,115 @@ GRACE = 20.0
 
 @dataclasses.dataclass
 class _Order:
-    """All that a worker needs for one run.
+    """All that a worker needs for one run. It keeps that, and so its compilations, for every round.
 
     Attributes:
+        estimators: By name and n, with the settings that the caller worked out.
         probes: For each curve with users' code, a cheap fit and the row that the caller got.
     """
 
-    tasks: Sequence[Task]
+    problems: dict[str, Problem]
+    estimators: dict[tuple[str, int], Estimator]
+    seed: int
     numerics: dict[str, Any]
     caller: Machine
     probes: dict[tuple[str, str], tuple[Task, Row]]
+
+    @staticmethod
+    def of(experiment: Experiment) -> "_Order":
+        pairs = itertools.product(experiment.estimators, experiment.sizes)
+        estimators = {pair: experiment.estimator_at(*pair) for pair in pairs}
+        surroundings = devices.numerics(), machine(), _probes(experiment)
+        return _Order(experiment.problems, estimators, experiment.seed, *surroundings)
+
+    def task(self, cells: list[Cell], repeats: int) -> Task:
+        problems = {cell.problem: self.problems[cell.problem] for cell in cells}
+        estimator = self.estimators[cells[0].estimator, cells[0].n]
+        return Task(problems, estimator, self.seed, cells, repeats)
 
 
 _orders: dict[str, _Order] = {}
 _opening = threading.Lock()
 
 
-def run_on_cluster(
-    tasks: Sequence[Task], client: Any, keep: Callable[[Done, Machine], None]
-) -> Generator[Done, None, None]:
-    """Like `run_locally`, on a client or a scheduler's address. `keep` also gets the machine."""
-    try:
-        import distributed
-    except ImportError:
-        raise InputError("a cluster needs Dask; install this project's extra 'dask'") from None
+class Cluster(contextlib.ExitStack):
+    """One experiment on a Dask client, or at a scheduler's address. It connects at the first task."""
 
-    if not tasks:
-        return
-    with contextlib.ExitStack() as stack:
-        if isinstance(client, str):
-            client = stack.enter_context(
-                distributed.Client(client, set_as_default=False, timeout=10)
-            )
-        name, order = uuid.uuid4().hex, _Order(tasks, devices.numerics(), machine(), _probes(tasks))
+    def __init__(self, experiment: Experiment, client: Any) -> None:
+        super().__init__()
+        self.experiment, self._given, self._name = experiment, client, uuid.uuid4().hex
+
+    @functools.cached_property
+    def _client(self) -> Any:
+        try:
+            import distributed
+        except ImportError:
+            raise InputError("a cluster needs Dask; install this project's extra 'dask'") from None
+        if not isinstance(self._given, str):
+            return self._given
+        return self.enter_context(distributed.Client(self._given, set_as_default=False, timeout=10))
+
+    @functools.cached_property
+    def _hardware(self) -> devices.Hardware:
+        """The workers' devices taken together, which may be unlike those of a login node."""
+        # A cluster with no worker yet may be waiting in a batch queue. This task waits with it.
+        _require_alike(self._client.submit(release, pure=False).result(), release())
+        every = list(self._client.run(devices.hardware).values())
+        # A CPU takes a batch one fit at a time, but an accelerator cannot join single fits.
+        best = [each for each in every if each.platform != "cpu"] or every
+        smallest = min(best, key=lambda each: each.memory)
+        return smallest._replace(number=sum(each.number for each in best))
+
+    @functools.cached_property
+    def _parcel(self) -> Any:
+        order = _Order.of(self.experiment)
         # Workers that are threads of this process use the order itself.
-        _orders[name] = order
-        stack.callback(_orders.pop, name, None)
-        parcel = client.submit(bytes, _packed(order), pure=False)
+        _orders[self._name] = order
+        self.callback(_orders.pop, self._name, None)
+        parcel = self._client.submit(bytes, _packed(order), pure=False)
+        self.callback(self._cancel, [parcel])
+        return parcel
+
+    def _cancel(self, futures: Collection[Any]) -> None:
+        if self._client.status == "running":
+            self._client.cancel(list(futures))
+
+    def describe(self) -> str:
+        """The workers, in words."""
+        if self._hardware.platform == "cpu":
+            return "a cluster of CPUs"
+        return f"a cluster of {self._hardware.number} × {self._hardware.kind}"
+
+    def tasks(self, cells: list[Cell], compiled: dict[Any, int]) -> list[Task]:
+        """The cells, grouped as suits the workers."""
+        with devices.planning_for(self._hardware):
+            return self.experiment.tasks(cells, len(cells), compiled)
+
+    def run(self, tasks: list[Task], keep: Callable[[Done, Machine], None]) -> Generator[Done]:
+        """Like `run_locally`, but `keep` also gets the machine."""
+        import distributed
+
+        client, order = self._client, (self._name, release(), self._parcel)
         ended: queue.SimpleQueue[Any] = queue.SimpleQueue()
         running: set[Any] = set()
-        stack.callback(lambda: client.status == "running" and client.cancel([*running, parcel]))
+        self.callback(self._cancel, running)
+        waiting = iter(tasks)
 
-        def submit(index: int) -> None:
-            future = client.submit(_run_remotely, name, release(), parcel, index, pure=False)
-            running.add(future)
-            future.add_done_callback(lambda _: ended.put(future))
+        def submit(count: int) -> None:
+            for task in itertools.islice(waiting, count):
+                future = client.submit(_run_remotely, *order, task.cells, task.repeats, pure=False)
+                running.add(future)
+                future.add_done_callback(lambda _, future=future: ended.put(future))
 
-        # Look before any task can kill a worker. A cluster that has had none yet may be waiting in
-        # a batch queue, so it gets as long as it needs.
-        last_seen = time.monotonic() if client.nthreads() else None
-        waiting = iter(range(len(tasks)))
-        for index in itertools.islice(waiting, IN_FLIGHT):
-            submit(index)
+        submit(IN_FLIGHT)
+        last_seen = time.monotonic()
         while running:
             try:
                 future = ended.get(timeout=1)
                 done, worker = future.result(timeout=GRACE)
             except queue.Empty:
                 last_seen = time.monotonic() if client.nthreads() else last_seen
-                if last_seen and time.monotonic() - last_seen > GRACE:
+                if time.monotonic() - last_seen > GRACE:
                     yield Done([], "every worker of the cluster has gone")
                     return
                 continue
@@ -102,19 +155,18 @@ def run_on_cluster(
             running.remove(future)
             keep(done, worker)
             yield done
-            for index in itertools.islice(waiting, 1):
-                submit(index)
+            submit(1)
 
 
-def _probes(tasks: Sequence[Task]) -> dict[tuple[str, str], tuple[Task, Row]]:
-    cheapest: dict[tuple[str, str], Task] = {}
-    for task in tasks:
-        for cell in task.cells:
-            if not (task.estimator.built_in and task.problems[cell.problem].built_in):
-                known = cheapest.get(cell.curve)
-                if known is None or cell < known.cells[0]:
-                    cheapest[cell.curve] = task.only(cell)
-    rows = [row for done in run_locally(list(cheapest.values())) for row in done.rows]
+def _probes(experiment: Experiment) -> dict[tuple[str, str], tuple[Task, Row]]:
+    curves = itertools.product(experiment.problems, experiment.estimators)
+    cheapest = {curve: experiment.task([Cell(*curve, experiment.sizes[0], 0)]) for curve in curves}
+    with_users_code = [
+        task
+        for (problem, _), task in cheapest.items()
+        if not (task.estimator.built_in and task.problems[problem].built_in)
+    ]
+    rows = [row for done in run_locally(with_users_code) for row in done.rows]
     return {Cell.of(row).curve: (cheapest[Cell.of(row).curve], row) for row in rows}
 
 
@@ -125,12 +177,18 @@ def _packed(order: _Order) -> bytes:
         raise InputError(f"your code cannot be sent to the cluster: {error}") from error
 
 
-def _run_remotely(name: str, wanted: str, parcel: bytes, index: int) -> tuple[Done, Machine]:
-    if release() != wanted:
+def _require_alike(workers: str, callers: str) -> None:
+    if workers != callers:
         raise InputError(
-            f"a worker has dare {release()}, but the caller has {wanted}; install the same one, "
+            f"a worker has dare {workers}, but the caller has {callers}; install the same one, "
             "and restart the workers"
         )
+
+
+def _run_remotely(
+    name: str, wanted: str, parcel: bytes, cells: list[Cell], repeats: int
+) -> tuple[Done, Machine]:
+    _require_alike(release(), wanted)
     threadpool_limits(1)
     with _opening:
         if name not in _orders:
@@ -141,7 +199,7 @@ def _run_remotely(name: str, wanted: str, parcel: bytes, index: int) -> tuple[Do
             except Exception as error:
                 raise InputError(f"a worker cannot load your code: {error!r}") from None
         order = _orders[name]
-    task = order.tasks[index]
+    task = order.task(cells, repeats)
     with devices.using(order.numerics):
         with _opening:
             fault = _prove(order, task)

@@ -2,15 +2,15 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Generator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from dare.core.checks import InputError
 from dare.rates.run import Run
-from dare.runtime import devices
+from dare.runtime import allowance, devices
 from dare.sweeps import resume, store
-from dare.sweeps.cluster import run_on_cluster
+from dare.sweeps.cluster import Cluster
 from dare.sweeps.execute import Done, run_locally
 from dare.sweeps.plan import Cell, Experiment, Task
 from dare.sweeps.progress import progress_bar
@@ -57,17 +57,20 @@ def run(
         else:
             opened = resume.opened(folder, experiment, retry_failed=retry_failed, progress=progress)
             stored = stack.enter_context(opened)
+            if shard[1] > 1:
+                store.require_locks(folder)
         experiment, standing = stored.experiment, stored.standing(retry_failed=retry_failed)
         recorder = stack.enter_context(_Recorder(folder, experiment, stored.rows))
         rounds, compiled = Rounds(experiment), dict[Any, int]()
         interrupted, fault = False, None
+        place = _Here(experiment) if client is None else Cluster(experiment, client)
+        stack.enter_context(place)
         try:
             while fault is None and (cells := rounds.next(standing | current(recorder.rows))):
                 own = experiment.cells(shard) if shard[1] > 1 else cells
-                missing = [cell for cell in own if cell not in standing]
-                workers = devices.cores() if client is None else len(missing)
-                tasks = experiment.tasks(missing, workers, compiled)
-                fault = _compute(tasks, recorder.keep, client, progress, rounds.label)
+                if missing := [cell for cell in own if cell not in standing]:
+                    tasks = place.tasks(missing, compiled)
+                    fault = _compute(tasks, recorder.keep, place, progress, rounds.label)
         except KeyboardInterrupt:
             interrupted = True
         finally:
@@ -81,10 +84,29 @@ def run(
     return Ended(finished, experiment, len(recorder.rows), beyond, interrupted, fault)
 
 
+class _Here(contextlib.ExitStack):
+    """This machine, with the methods of a `Cluster`."""
+
+    def __init__(self, experiment: Experiment) -> None:
+        super().__init__()
+        self.experiment = experiment
+        devices.warn_of_idle_plugins()
+
+    def describe(self) -> str:
+        return devices.describe()
+
+    def tasks(self, cells: list[Cell], compiled: dict[Any, int]) -> list[Task]:
+        return self.experiment.tasks(cells, allowance.cores(), compiled)
+
+    def run(self, tasks: list[Task], keep: Callable[[Done, Machine], None]) -> Generator[Done]:
+        here = machine()
+        return run_locally(tasks, lambda done: keep(done, here))
+
+
 def _compute(
     tasks: list[Task],
     keep: Callable[[Done, Machine], None],
-    client: Any,
+    place: _Here | Cluster,
     progress: bool | None,
     label: str,
 ) -> str | None:
@@ -92,14 +114,10 @@ def _compute(
     costs = {
         cell: cost for task in tasks for cell, cost in zip(task.cells, task.costs, strict=True)
     }
-    if client is None:
-        here = machine()
-        ending = run_locally(tasks, lambda done: keep(done, here))
-    else:
-        ending = run_on_cluster(tasks, client, keep)
+    what = f"{label} on {place.describe()}"
     with (
-        progress_bar(len(costs), sum(costs.values()), progress, label) as advance,
-        contextlib.closing(ending),
+        progress_bar(len(costs), sum(costs.values()), progress, what) as advance,
+        contextlib.closing(place.run(tasks, keep)) as ending,
     ):
         for done in ending:
             if done.fault:

@@ -11,6 +11,7 @@ import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
+from dare.core.checks import Stopped
 from dare.core.columns import RESERVED
 from dare.core.data import Keys
 from dare.core.fit import Fit
@@ -19,7 +20,7 @@ from dare.estimators.compiled import JaxEstimator
 from dare.fitting.batches import Job, Outcome, run_batch
 from dare.problems.base import Draw
 from dare.problems.scoring import RegressionDraw
-from dare.runtime import devices, executor
+from dare.runtime import devices, executor, reservations
 from dare.sweeps.plan import Cell, Task
 from dare.sweeps.store import Row
 
@@ -45,10 +46,13 @@ def run_task(task: Task, stop: threading.Event | None = None) -> Done:
     while pending and not (stop and stop.is_set()):
         part, before = pending.pop(), len(rows)
         try:
-            for row in (_fit_together if part.batched else _fit_in_turn)(part, draws):
-                rows.append(row)
-                if stop and stop.is_set():
-                    break
+            with reservations.accelerator(part.device_memory):
+                for row in (_fit_together if part.batched else _fit_in_turn)(part, draws):
+                    rows.append(row)
+                    if stop and stop.is_set():
+                        break
+        except Stopped as stopped:
+            return Done(_with_digests(rows, draws), str(stopped))
         except Exception as error:
             reason = f"{type(error).__name__}: {error}"[:500]
             if _is_the_machines(error):
@@ -160,7 +164,6 @@ def run_locally(
             lambda task: run_task(task, stop),
             shared,
             bytes_each=max(task.memory for task in shared),
-            batched=any(task.batched for task in shared),
             keep=keep,
             stop=stop,
         )

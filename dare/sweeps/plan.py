@@ -86,7 +86,14 @@ class Task(NamedTuple):
     @property
     def memory(self) -> float:
         largest = max(self.for_each_fit(self.estimator.memory))
-        return largest * (len(self.cells) if self.batched else 1)
+        return largest * (len(self.cells) + self.repeats if self.batched else 1)
+
+    @property
+    def device_memory(self) -> float:
+        """The bytes that it needs on an accelerator."""
+        largest = max(self.for_each_fit(self.estimator.device_memory))
+        at_once = self.batched or self.estimator.shares_replicates
+        return largest * (len(self.cells) + self.repeats if at_once else 1)
 
     def only(self, cell: Cell) -> "Task":
         """The task of one of its fits."""
@@ -276,13 +283,19 @@ class Experiment:
         by_shape = collections.defaultdict(list)
         for index in np.argsort(np.negative(whole.costs), kind="stable"):
             by_shape[shapes[index]].append(cells[index])
+        # One size serves all the shapes of equally large data, so that they can share stages.
+        largest: dict[tuple[int, int], tuple[int, float]] = {}
+        for shape, group in by_shape.items():
+            fits, need = largest.get(shape[:2], (0, 0.0))
+            its_need = self.task(group).device_memory / len(group)
+            largest[shape[:2]] = max(fits, len(group)), max(need, its_need)
         batches = []
         for shape, group in by_shape.items():
-            need = self.task(group).memory / len(group)
+            fits, need = largest[shape[:2]]
             # Later rounds are larger than the first, and should not need many small batches.
-            fits = len(group) * (ROUNDS_GROW if self.precision else 1)
+            fits *= ROUNDS_GROW if self.precision else 1
             size = devices.chunk_size(need, fits, most=LARGEST_BATCH)
-            size = sizes.setdefault((cells[0].estimator, id(whole.estimator), shape), size)
+            size = sizes.setdefault((cells[0].estimator, id(whole.estimator), shape[:2]), size)
             for turn, start in enumerate(range(0, len(group), size)):
                 chunk = group[start : start + size]
                 batches.append((turn, self.task(chunk, repeats=size - len(chunk))))

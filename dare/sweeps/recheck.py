@@ -20,7 +20,7 @@ from dare.core.checks import InputError, Stopped
 from dare.estimators.base import Estimator
 from dare.estimators.compiled import JaxEstimator
 from dare.problems.base import Problem
-from dare.runtime import devices
+from dare.runtime import allowance, devices
 from dare.runtime.usercode.survey import digest_of_files, is_plain, survey, without_theory
 from dare.sweeps.execute import draws_of, run_locally, run_task
 from dare.sweeps.plan import Cell, Experiment, Task, is_batched
@@ -199,7 +199,7 @@ def _refit(
     progress: bool | None,
     to_the_end: bool,
 ) -> dict[Curve, str]:
-    tasks = experiment.tasks(cells, devices.cores())
+    tasks = experiment.tasks(cells, allowance.cores())
     found: dict[Curve, str] = {}
     with (
         progress_bar(len(cells), len(cells), progress, "stored fits checked") as advance,

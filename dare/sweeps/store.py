@@ -9,11 +9,13 @@ are replaced atomically. So a kill or a full disk at any moment leaves a readabl
 """
 
 import contextlib
+import errno
 import json
 import os
 import time
 import uuid
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -25,11 +27,38 @@ FORMAT = 1
 Row = dict[str, Any]
 Settings = dict[str, Any]
 Machine = dict[str, Any]
+NO_LOCKS = errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP
+"""How Lustre, NFS and others answer when they are mounted without locks."""
 
 
-def lock(folder: Path) -> FileLock:
+@contextlib.contextmanager
+def _locked(path: Path, timeout: float = -1) -> Iterator[bool]:
+    """Holds a lock, and says whether the file system has any. One writer needs none."""
+    with contextlib.ExitStack() as stack:
+        try:
+            # The library's substitute, a marker file, can outlive a killed job and block the next.
+            stack.enter_context(FileLock(path, timeout=timeout, fallback_to_soft=False))
+            is_held = True
+        except OSError as error:
+            if error.errno not in NO_LOCKS:
+                raise
+            is_held = False
+        yield is_held
+
+
+def lock(folder: Path) -> AbstractContextManager[bool]:
     """Held while `run.json` or a file that is derived from the journal is replaced."""
-    return FileLock(folder / ".lock")
+    return _locked(folder / ".lock")
+
+
+def require_locks(folder: Path) -> None:
+    """Refuses a folder that several writers could not share."""
+    with lock(folder) as is_held:
+        if not is_held:
+            raise InputError(
+                f"shards need file locks, and the file system of {folder} has none; give a folder "
+                "on another one, or run without shards, on Dask if need be"
+            )
 
 
 @contextlib.contextmanager
@@ -37,7 +66,7 @@ def as_writer(folder: Path) -> Iterator[None]:
     """Shows other processes that this one may add rows. A kill releases the lock too."""
     path = folder / f".writer-{uuid.uuid4().hex}"
     try:
-        with FileLock(path):
+        with _locked(path):
             yield
     finally:
         path.unlink(missing_ok=True)
@@ -47,7 +76,7 @@ def has_writers(folder: Path) -> bool:
     """Whether a living process holds the folder `as_writer`."""
     try:
         for path in folder.glob(".writer-*"):
-            with FileLock(path, timeout=0):
+            with _locked(path, timeout=0):
                 pass
     except Timeout:
         return True

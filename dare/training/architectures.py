@@ -13,6 +13,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from dare.networks import RELU, Activation, Network, backward, forward, output
 from dare.networks.activations import by_name_if_known
 from dare.networks.initialisation import he_network, rescaled, spread_network
+from dare.runtime import devices
 from dare.training import defaults
 from dare.training.defaults import Tuning
 from dare.training.models import ModuleModel, Scaling, Stack, averaged_model, on_rows
@@ -50,8 +51,8 @@ class Architecture(Trainable):
 
     @property
     @abstractmethod
-    def width(self) -> int | None:
-        """The units of its widest layer, if it has layers."""
+    def width(self) -> Any:
+        """The units of its widest layer, or None if it has no layers."""
 
     @abstractmethod
     def suited_to(self, resolution: Resolution, inputs: Array, tuning: Tuning) -> Start:
@@ -81,16 +82,18 @@ class Dense(Architecture):
         widths: The units of each hidden layer.
         plain: Whether to start from He's initialisation.
         rescales: Whether each layer gets a learning rate of its own; see `rescaled`.
+        sizes: The inputs and the units of each hidden layer that count, if the rest are padding.
     """
 
     widths: tuple[int, ...] = eqx.field(static=True)
     activation: Activation = eqx.field(static=True, default=RELU)
     plain: bool = eqx.field(static=True, default=False)
     rescales: bool = eqx.field(static=True, default=True)
+    sizes: Any = None
 
     @property
-    def width(self) -> int:
-        return max(self.widths)
+    def width(self) -> Any:
+        return max(self.widths) if self.sizes is None else self.sizes[1:].max()
 
     def suited_to(self, resolution: Resolution, inputs: Array, tuning: Tuning) -> Start:
         roughness = defaults.roughness(resolution, tuning)
@@ -104,7 +107,7 @@ class Dense(Architecture):
     def first_weights(self, key: PRNGKeyArray, x: Array, start: Start) -> Network:
         if self.plain:
             return he_network(key, (len(x), *self.widths, 1))
-        network = spread_network(key, x, self.widths, start.roughness, self.activation)
+        network = spread_network(key, x, self.widths, start.roughness, self.activation, self.sizes)
         return network if start.speeds is None else rescaled(network, start.speeds)
 
     def outputs(self, weights: Network, x: Array, step: Array | None = None) -> Array:
@@ -113,8 +116,10 @@ class Dense(Architecture):
     def gradient(
         self, weights: Network, x: Array, deltas: Callable[[Array], Array], step: Array
     ) -> Network:
-        trace = forward(weights, x, self.activation)
-        return backward(weights, trace, deltas(trace.sums[-1][0])[None], self.activation)
+        # With unscaled data, what varies may lie in the digits that tensor cores round away.
+        product = jnp.matmul if self.plain else devices.on_tensor_cores
+        trace = forward(weights, x, self.activation, product)
+        return backward(weights, trace, deltas(trace.sums[-1][0])[None], self.activation, product)
 
     def model(self, stacks: Sequence[Stack], scaling: Scaling) -> Callable[[Array], Array]:
         return averaged_model(stacks, scaling, by_name_if_known(self.activation))

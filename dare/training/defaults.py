@@ -53,9 +53,9 @@ def widths(n: int) -> tuple[int, ...]:
     return (48,) if n <= 2**14 else (64, 128)
 
 
-def outgrows(width: Any, resolution: Resolution) -> Array:
-    """Whether the sample supports more parameters than the hidden layers have weights."""
-    return resolution.parameters > (DEPTH - 1) * width**2
+def most_parameters(width: int) -> int:
+    """A sample outgrows a width if it supports more parameters than the hidden layers have weights."""
+    return (DEPTH - 1) * width**2
 
 
 def _coarseness(resolution: Resolution) -> Array:

@@ -1,5 +1,8 @@
 """From one data set to fitted networks: scale, project, measure, group, train, and check."""
 
+import dataclasses
+import operator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -33,11 +36,20 @@ DIVERGED = "diverged", "the loss blew up; lower the learning rate"
 DEAD = "dead", "no unit of a layer is active, so the fit is a constant; lower the learning rate"
 
 
+Stage = Callable[..., Any]
+"""`stage(function, *arguments)` calls one part of a fit, and may compile that part by itself."""
+
+
 class Candidate(NamedTuple):
-    """A network that the data may choose, and what takes its steps."""
+    """A network, and what takes its steps.
+
+    The data choose it if they support more parameters than `above`, and no more than `up_to`.
+    """
 
     architecture: Architecture
     stepper: Stepper
+    above: Any
+    up_to: Any
 
 
 class _Rows(NamedTuple):
@@ -56,68 +68,90 @@ class _Run(NamedTuple):
     is_dead: Array
 
 
+def _scale(data: Data, recipe: Recipe, inputs: Array | None) -> Scaled:
+    scaled = scale(data, recipe)
+    if inputs is None:
+        return scaled
+    # With a projection that changes nothing, it has the form of data whose directions were sought.
+    scaling = scaled.scaling._replace(projection=jnp.eye(data.x.shape[1]))
+    return scaled._replace(dim=inputs, scaling=scaling)
+
+
+def _project(
+    key: PRNGKeyArray, data: Scaled, recipe: Recipe, stepper: Stepper
+) -> tuple[PRNGKeyArray, Scaled]:
+    """A key for the rest of the fit, and the data in the directions that pilots find."""
+    for_pilots, for_fit = jax.random.split(key)
+    pilots = Pilots(stepper, data.objective, recipe)
+    projection, rank = find_directions(for_pilots, data.x, pilots, recipe.directions or 0)
+    scaling = data.scaling._replace(projection=projection)
+    return for_fit, data._replace(x=data.x @ projection, dim=rank, scaling=scaling)
+
+
+def _rows(data: Scaled, recipe: Recipe, may_have_few_axes: bool) -> _Rows:
+    """Measures the resolution where that can be done, and groups the samples where that pays."""
+    if not (recipe.measures and may_have_few_axes):
+        return _Rows(data, recipe.n, recipe.guess)
+    few_axes, objective = data.dim <= MOST_AXES, data.objective
+    measured, _ = measure_resolution(data.x[:, :MOST_AXES], objective.response, recipe.n, data.dim)
+    resolution = jax.tree.map(lambda a, b: jnp.where(few_axes, a, b), measured, recipe.guess)
+    if not recipe.groups:
+        return _Rows(data, recipe.n, resolution)
+    x, y, count = group(data.x, objective.y, recipe.n, measured, few_axes)
+    objective = eqx.tree_at(lambda each: each.y, objective, y)
+    return _Rows(data._replace(x=x, objective=objective), count, resolution)
+
+
 class Trainer(eqx.Module):
     """Fits one data set whose first n rows are samples.
 
     Attributes:
         candidates: The networks that the data choose from, narrowest first.
         pilot_stepper: What takes the steps of any pilots.
-        only: The place of the one candidate to compile. If the data choose another, no network
-            is trained.
+        inputs: How many columns of x count, if the others may be padding.
     """
 
     recipe: Recipe
     candidates: tuple[Candidate, ...]
     pilot_stepper: Stepper | None = None
     tuning: Tuning = Tuning()
-    only: int | None = eqx.field(static=True, default=None)
+    inputs: Any = None
 
-    def __call__(self, key: PRNGKeyArray, data: Data) -> Fit:
+    def __call__(self, key: PRNGKeyArray, data: Data, stage: Stage = operator.call) -> Fit:
+        """Each stage gets only what it needs, so that many kinds of fit can share its compilation."""
+        recipe, seeks = self.recipe, self.recipe.directions is not None
+        common = dataclasses.replace(recipe, directions=None)
         with full_precision():
-            scaled = scale(data, self.recipe)
-            if self.recipe.directions is None or self.pilot_stepper is None:
-                return self.fit_scaled(key, scaled)
-            for_pilots, for_fit = jax.random.split(key)
-            pilots = Pilots(self.pilot_stepper, scaled.objective, self.recipe)
-            projection, rank = find_directions(for_pilots, scaled.x, pilots, self.recipe.directions)
-            scaling = scaled.scaling._replace(projection=projection)
-            projected = scaled._replace(x=scaled.x @ projection, dim=rank, scaling=scaling)
-            fit = self.fit_scaled(for_fit, projected)
-            return Fit(fit.model, fit.diagnostics | {"bottleneck": rank}, fit.faults, fit.history)
+            scaled, found = stage(_scale, data, common, self.inputs), {}
+            if seeks:
+                key, scaled = stage(_project, key, scaled, recipe, self.pilot_stepper)
+                found = {"bottleneck": scaled.dim}
+            may_have_few_axes = seeks or self.inputs is not None or data.x.shape[-1] <= MOST_AXES
+            rows = stage(_rows, scaled, common, may_have_few_axes)
+            rest = Trainer(common, self.candidates, None, self.tuning)
+            fit = stage(Trainer._fit_rows, rest, key, rows, scaled)
+        return Fit(fit.model, fit.diagnostics | found, fit.faults, fit.history)
 
     def fit_scaled(self, key: PRNGKeyArray, data: Scaled) -> Fit:
         """The fit to data that are already on the networks' scale."""
-        rows = self._rows(data)
-        narrower = [architecture.width for architecture, _ in self.candidates[:-1]]
-        chosen = sum(defaults.outgrows(width, rows.resolution) for width in narrower)
+        return self._fit_rows(key, _rows(data, self.recipe, data.x.shape[1] <= MOST_AXES), data)
+
+    def _fit_rows(self, key: PRNGKeyArray, rows: _Rows, data: Scaled) -> Fit:
+        """If the data choose none of the candidates, no network is trained."""
+        parameters = rows.resolution.parameters
+        chosen = [
+            (each.above < parameters) & (parameters <= each.up_to) for each in self.candidates
+        ]
         # A candidate that is not chosen trains no network, which costs nothing even under vmap.
         stacks, runs = [], []
-        for index, (architecture, stepper) in enumerate(self.candidates):
-            if self.only not in (None, index):
-                continue
-            architecture = architecture.drawn(jax.random.fold_in(key, 0), data.x.shape[1])
-            stack, run = self._train(key, architecture, stepper, rows, chosen == index)
+        for candidate, is_chosen in zip(self.candidates, chosen, strict=True):
+            architecture = candidate.architecture.drawn(jax.random.fold_in(key, 0), data.x.shape[1])
+            stack, run = self._train(key, architecture, candidate.stepper, rows, is_chosen)
             stacks.append(stack)
             runs.append(run)
-        place = chosen if self.only is None else 0
+        place = jnp.stack(chosen).argmax() if len(runs) > 1 else 0
         run = jax.tree.map(lambda *each: jnp.stack(each)[place], *runs)
         return self._report(architecture, stacks, run, rows, data)
-
-    def _rows(self, data: Scaled) -> _Rows:
-        """Measures the resolution where that can be done, and groups the samples where that pays."""
-        recipe, objective = self.recipe, data.objective
-        if not recipe.measures or (data.x.shape[1] > MOST_AXES and recipe.directions is None):
-            return _Rows(data, recipe.n, recipe.guess)
-        few_axes = data.dim <= MOST_AXES
-        measured, _ = measure_resolution(
-            data.x[:, :MOST_AXES], objective.response, recipe.n, data.dim
-        )
-        resolution = jax.tree.map(lambda a, b: jnp.where(few_axes, a, b), measured, recipe.guess)
-        if not recipe.groups:
-            return _Rows(data, recipe.n, resolution)
-        x, y, count = group(data.x, objective.y, recipe.n, measured, few_axes)
-        objective = eqx.tree_at(lambda each: each.y, objective, y)
-        return _Rows(data._replace(x=x, objective=objective), count, resolution)
 
     def _train(
         self,
@@ -156,7 +190,7 @@ class Trainer(eqx.Module):
             return architecture.is_dead(weights, sample[:, :128])
 
         choices: dict[str, Any] = {"step_budget": steps, "step_limit": limit}
-        if architecture.width:
+        if architecture.width is not None:
             choices |= {"width": architecture.width, "networks": networks}
         if not stepper.has_own_schedule:
             choices["learning_rate"] = rate
@@ -177,7 +211,7 @@ class Trainer(eqx.Module):
 
         # A loss on the groups' means lacks the spread of y within them, which no fit changes.
         within = risk._replace(objective=data.objective).of_a_constant(self.recipe.n) - constant
-        paths = dict.fromkeys(stepper.path for _, stepper in self.candidates)
+        paths = dict.fromkeys(each.stepper.path for each in self.candidates)
         diagnostics = run.choices | {
             "train_loss": (loss + within) * unit,
             "steps": trained.steps,

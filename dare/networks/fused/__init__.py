@@ -4,7 +4,7 @@ from dare.networks.fused.adam import Adam, Moments
 from dare.networks.fused.batching import advance
 from dare.networks.fused.layout import Packed, pack, padded_width, unsupported
 from dare.networks.fused.probe import recognise
-from dare.networks.fused.selftest import unavailable
+from dare.networks.fused.verdicts import unavailable, unsuitable_device
 
 __all__ = [
     "Adam",
@@ -15,5 +15,6 @@ __all__ = [
     "padded_width",
     "recognise",
     "unavailable",
+    "unsuitable_device",
     "unsupported",
 ]

@@ -161,7 +161,7 @@ class _Block:
             entry = lax.rem(t, job.period)
             for member, source, destination in _copies(self.layout):
                 plgpu.copy_gmem_to_smem(
-                    self.tables.at[job.tables[member], entry, source],
+                    self.tables.at[job.tables[member] + entry, source],
                     self.scratch.batches.at[t & 1, destination],
                     self.scratch.arrived.at[t & 1],
                 )
@@ -294,7 +294,7 @@ class _Block:
         """Adam's update at step t."""
         b1, b2, eps, weight_decay = self.adam
         eps = max(eps, EPS_FLOOR)
-        rate = self.rates[job.schedule, t]
+        rate = self.rates[job.schedule + t]
         scale = rate * self.factors[t, 0]
         shift = None if eps <= NEGLIGIBLE_EPS else self.factors[t, 1] * (eps * BATCH)
 
@@ -373,6 +373,8 @@ class _Block:
         return [update(triple, g) for triple, g in zip(triples, gradient, strict=True)], held
 
 
+# Under `jit` the kernel is traced and lowered once, however often a program calls it.
+@functools.partial(jax.jit, static_argnames=("adam", "layout", "interpret"))
 def launch(
     adam: Adam,
     layout: Layout,
@@ -389,6 +391,13 @@ def launch(
     def train(*refs: Any) -> None:
         _Block(adam, layout, interpret, *refs).run()
 
+    # The schedules are joined end to end, and so are the tables. Their lengths would otherwise be
+    # constants of the machine code, and the check before first use would run other code.
+    steps, entries = rates.shape[1], tables.shape[1]
+    if rates.size > jnp.iinfo(jnp.int32).max:
+        raise ValueError(f"the kernel cannot index {len(rates)} schedules; train fewer at once")
+    plan = plan._replace(schedule=plan.schedule * steps, tables=plan.tables * entries)
+    inputs = rates.ravel(), corrections(adam, steps), tables.reshape(-1, *tables.shape[2:])
     return plgpu.kernel(
         train,
         out_type=tuple(jax.ShapeDtypeStruct(array.shape, F32) for array in (small, hidden)),
@@ -397,4 +406,4 @@ def launch(
         grid_names=("block",),
         compiler_params=plgpu.CompilerParams(approx_math=True, reduction_scratch_bytes=0),
         interpret=tiles.interpreter() if interpret else None,
-    )(jnp.column_stack(plan), rates, corrections(adam, rates.shape[1]), tables, small, hidden)
+    )(jnp.column_stack(plan), *inputs, small, hidden)

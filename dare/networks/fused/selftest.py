@@ -1,11 +1,13 @@
-"""Whether the kernel may run on a device: it must first agree there with the portable path.
+"""Compares the kernel with the portable path on a device. `verdicts` runs this as a program.
 
 The portable path is `steps.advance`, which trains in plain JAX with an optax optimiser.
 """
 
+import faulthandler
 import functools
 import itertools
-import threading
+import json
+import sys
 from typing import Any, NamedTuple
 
 import jax
@@ -17,15 +19,13 @@ from jaxtyping import Array, Float, Int
 from dare.networks import steps
 from dare.networks.fused import batching
 from dare.networks.fused.adam import Adam, Moments
-from dare.networks.fused.layout import BATCH, Layout, unsupported
+from dare.networks.fused.layout import BATCH, Layout
 from dare.networks.passes import Layer, Network
 from dare.networks.steps import Batches
 from dare.runtime.workarounds import ON_A_GPU
 
 STEPS = 8
 """The longest trial. It is short, because rounding errors compound as training goes on."""
-ADAM = Adam(b1=0.8, b2=0.95, weight_decay=0.5)
-"""The decays are far from their defaults, so that a kernel that ignores one fails."""
 DISTINCT = 14
 """The number of different trials. It is even, so that pairs stay whole, and it is not a power of
 two, so that a wrong index is unlikely to land on a copy of the right network."""
@@ -37,16 +37,12 @@ RATE_RANGE = (2e-4, 1e-3)
 """Each step has its own learning rate in this range, so that reading the wrong one shows."""
 BLOCKS_PER_MULTIPROCESSOR = 4
 """Races between warps show when multiprocessors are busy, so each gets more blocks than it holds."""
-LONGEST_SUMMARY = 200
-"""The characters of a compiler's error that are kept, so that the reason stays readable."""
 
 # Errors are relative to the distance that the weights moved. Rounding to fp16 occasionally switches
 # a ReLU or flips the sign of a small gradient, so a single array of a single network can be far
 # off with nothing wrong.
 ARRAY_TOLERANCE = 0.03  # For each weight or bias array, in the median over networks.
 NETWORK_TOLERANCE = 0.1  # For each network, over all its arrays.
-
-_locks: dict[Layout, threading.Lock] = {}
 
 
 class Trial(NamedTuple):
@@ -136,7 +132,9 @@ def mismatch(before: Network, got: Network, wanted: Network) -> str | None:
     return None
 
 
-def disagreement(device: Any, layout: Layout, count: int, *, interpret: bool = False) -> str | None:
+def disagreement(
+    device: Any, adam: Adam, layout: Layout, count: int, *, interpret: bool = False
+) -> str | None:
     """Trains `count` networks in the kernel, and says what is wrong with the result, if anything.
 
     The first few must agree with the portable path. The rest are copies of them and must come out
@@ -147,7 +145,7 @@ def disagreement(device: Any, layout: Layout, count: int, *, interpret: bool = F
     copies = jax.tree.map(lambda array: array[original], distinct)
 
     def run(function: Any, trial: Trial) -> Network:
-        batched = jax.jit(jax.vmap(functools.partial(function, ADAM)), compiler_options=ON_A_GPU)
+        batched = jax.jit(jax.vmap(functools.partial(function, adam)), compiler_options=ON_A_GPU)
         return jax.device_get(batched(jax.device_put(trial, device)))
 
     got = run(functools.partial(by_kernel, interpret=interpret), copies)
@@ -157,31 +155,20 @@ def disagreement(device: Any, layout: Layout, count: int, *, interpret: bool = F
     return mismatch(distinct.network, got, run(by_optax, distinct))
 
 
-def unavailable(device: Any, dim: int, widths: tuple[int, ...], batch_size: int) -> str | None:
-    """Why the kernel must not train this shape on `device`, or None if it may.
-
-    The first call for a Hopper GPU and a shape compiles the kernel and compares it there with the
-    portable path.
-
-    >>> unavailable(jax.devices("cpu")[0], 2, (64, 64, 64), 128)
-    'the kernel needs a Hopper GPU, not cpu'
-    """
-    if device.platform != "gpu" or getattr(device, "compute_capability", None) != "9.0":
-        return f"the kernel needs a Hopper GPU, not {device.device_kind}"
-    reason = unsupported(dim, widths, batch_size)
-    if reason:
-        return reason
-    layout = Layout(dim, tuple(widths)).padded
-    with _locks.setdefault(layout, threading.Lock()):
-        return _verdict(device, layout)
-
-
-@functools.cache
-def _verdict(device: Any, layout: Layout) -> str | None:
-    """The result of the comparison, which runs once for each device and padded layout."""
+def main(task: dict[str, Any]) -> None:
+    """Prints the `disagreement` as JSON. An error ends the program with one line about it."""
+    # The caller may be killed, and must not leave a hung kernel behind.
+    faulthandler.dump_traceback_later(2 * task["seconds"], exit=True)
+    dim, widths = task["layout"]
+    adam, layout = Adam(*task["adam"]), Layout(dim, tuple(widths))
     try:
+        # Without this, JAX would fall back on the CPU if it could not open the GPU a second time.
+        [device] = [each for each in jax.local_devices(backend="gpu") if each.id == task["device"]]
         count = BLOCKS_PER_MULTIPROCESSOR * layout.members * device.core_count
-        return disagreement(device, layout, count)
+        print(json.dumps(disagreement(device, adam, layout, count)))
     except Exception as error:  # Pallas and XLA raise many types; any of them rules the kernel out.
-        summary = str(error).strip().partition("\n")[0][:LONGEST_SUMMARY]
-        return f"the kernel failed to run: {type(error).__name__}: {summary}"
+        sys.exit(f"{type(error).__name__}: " + str(error).strip().partition("\n")[0])
+
+
+if __name__ == "__main__":
+    main(json.loads(sys.argv[1]))

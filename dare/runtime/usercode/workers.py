@@ -123,7 +123,7 @@ class Workers[T, U](contextlib.AbstractContextManager["Workers[T, U]"]):
 
 def helpers_for(bytes_each: float, items: int) -> int:
     """How many helpers the cores and the memory allow, and the items could keep busy."""
-    lanes = devices.threads(bytes_each + HELPER_BYTES, batched=False)
+    lanes = devices.threads(bytes_each + HELPER_BYTES)
     return max(0, min(lanes - 1, items - 2))
 
 
