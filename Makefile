@@ -1,8 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
+EXTRA ?= cuda
 
-.PHONY: demo test test-slow lint site
+.PHONY: accelerator demo test test-slow lint site
 
 demo: $(VENV)/.installed
 	$(BIN)/dare sweep
@@ -12,6 +13,11 @@ test: $(VENV)/.dev
 
 test-slow: $(VENV)/.dev
 	$(BIN)/pytest -q -n 2 --dist loadfile -m slow
+
+# EXTRA is cuda, cuda12 or tpu.
+accelerator: $(VENV)/.installed
+	$(BIN)/pip install --quiet --editable ".[$(EXTRA)]"
+	$(BIN)/python experiments/accelerator.py
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -23,6 +23,7 @@ nav:
   - Your own tables: docs/tables.md
   - Specs: docs/specs.md
   - Adaptation: docs/adaptation.md
+  - Devices: docs/devices.md
   - Scaling: docs/scaling.md
   - Results: docs/results.md
   - Theory: docs/theory.md

@@ -6,39 +6,39 @@
 work       The same data, layers, optimiser (Adam at 1e-3), batch size and steps. Each program starts
            from its own usual initialisation, and its time runs from arrays to trained networks.
            PyTorch is timed if it is installed, and scikit-learn, which is slow, on two shapes.
+one-core   The same in a process that is pinned to one core, where times are steadier. Linux only.
 risk       The time to the risk of a tuned network in plain vmap, over n = 2⁸ to 2¹⁶.
-commands   A bare `dare sweep` and, on an accelerator, the ten cases with the default MLP.
-precision  The table of `precision.py`. On the CPU it runs only if it is named.
 
-`cold` is the first call, with compilation; `warm` is the best of the later ones.
+`cold` is the first call, with compilation; `warm` is the best of the later ones. For a GPU or a TPU,
+`accelerator.py` runs a selection that ends within ten minutes.
 """
 
 import argparse
+import dataclasses
 import functools
 import importlib.util
 import itertools
 import os
+import subprocess
+import sys
 import tempfile
 import time
-from pathlib import Path
 
-import checks
 import jax
 import numpy as np
 import optax
 import pandas as pd
 import peers
-import precision
 
 import dare
 from dare.core.data import Keys
-from dare.reading.spec import Spec
-from dare.results import sweeps
+from dare.networks import fused
 from dare.runtime import devices
 
 SHAPES = [
     (2, 3, 16),
     (2, 3, 32),
+    (2, 3, 48),
     (2, 3, 64),
     (2, 3, 128),
     (2, 2, 64),
@@ -50,8 +50,15 @@ SHAPES = [
     (16, 2, 112),
 ]
 """Inputs, hidden layers and width."""
+ESTIMATORS = {
+    "sieve": dare.Sieve(),
+    "mlp": dare.MLP(),
+    "mlp, two networks": dare.MLP(networks=2),
+    "mlp, one network": dare.MLP(networks=1),
+}
 SEED = 2031
-ATLAS = Path(__file__).resolve().parent / "specs" / "atlas.toml"
+PASSES = 4
+"""On shared cores a program can run at half speed for minutes, so each shape is timed again later."""
 
 
 def samples(problem, count, n):
@@ -73,51 +80,61 @@ def peak_flops():
     return 2 * 2048**3 / min(clock(product)[0] for product in products for _ in range(5))
 
 
-def equal_work(networks, steps, all_peers):
-    peak = None if devices.batching() else peak_flops()
-    for dim, depth, width in SHAPES:
-        _, x, y = samples(dare.Holder(1, dim, min(dim, 2)), networks, 4096)
-        x, y, key = jax.device_put(x), jax.device_put(y), jax.random.key(0)
-        net = dare.MLP(
-            width=width, depth=depth, steps=steps, optimizer=optax.adam(1e-3), validation=0
-        )
-        sizes = (dim, *[width] * depth, 1)
-        programs = {
-            "dare": functools.partial(dare.fit_many, net, key, x, y),
-            "plain vmap": peers.plain_vmap(sizes, steps, key, x, y),
-            "best XLA": peers.best_xla(sizes, steps, key, x, y),
-        }
-        if all_peers and importlib.util.find_spec("torch"):
-            programs["PyTorch"] = peers.pytorch(sizes, steps, x, y)
-        if all_peers and not devices.batching() and (depth, width) in ((3, 32), (3, 64)):
-            programs["scikit-learn"] = peers.scikit_learn(sizes, steps, x, y)
-        # Taking turns spreads any drift of the machine over all programs.
-        runs = [
-            {
-                name: clock(run)
-                for name, run in programs.items()
-                if turn < 2 or name != "scikit-learn"
-            }
-            for turn in range(6)
-        ]
-        row = {"test": "equal work", "case": f"{depth}×{width}, d={dim}"}
-        if peak:
-            flops = 6 * (depth - 1) * width**2 * peers.BATCH * steps * networks
-            yield {**row, "program": "hidden products at peak", "warm": flops / peak}
-        for name in programs:
-            cold, predict = runs[0][name]
-            yield {
-                **row,
-                "program": name,
-                "cold": cold,
-                "warm": min(run[name][0] for run in runs[1:] if name in run),
-                "loss": float(np.mean((np.asarray(predict(x)) - np.asarray(y)) ** 2)),
-            }
+def contestants(shape, steps, x, y, *, all_peers):
+    dim, depth, width = shape
+    key, sizes = jax.random.key(0), (dim, *[width] * depth, 1)
+    net = dare.MLP(width=width, depth=depth, steps=steps, optimizer=optax.adam(1e-3), validation=0)
+    programs = {
+        "dare": functools.partial(dare.fit_many, net, key, x, y),
+        "plain vmap": peers.plain_vmap(sizes, steps, key, x, y),
+        "best XLA": peers.best_xla(sizes, steps, key, x, y),
+    }
+    if not fused.unsuitable_device():
+        portable = dataclasses.replace(net, backend="xla")
+        programs["dare, portable"] = functools.partial(dare.fit_many, portable, key, x, y)
+    if all_peers and devices.hardware().platform != "tpu" and importlib.util.find_spec("torch"):
+        programs["PyTorch"] = peers.pytorch(sizes, steps, x, y)
+    if all_peers and not devices.batching() and (depth, width) in ((3, 32), (3, 64)):
+        programs["scikit-learn"] = peers.scikit_learn(sizes, steps, x, y)
+    return programs
 
 
-def equal_risk(cases, replicates):
+def equal_work(shapes, networks, steps, *, all_peers):
+    rows, peak = [], 0
+    for dim, depth, width in shapes:
+        x, y = map(jax.device_put, samples(dare.Holder(1, dim, min(dim, 2)), networks, 4096)[1:])
+        case = {"test": "equal work", "case": f"{depth}×{width}, d={dim}"}
+        programs = contestants((dim, depth, width), steps, x, y, all_peers=all_peers)
+        for name, run in programs.items():
+            cold, predict = clock(run)
+            loss = float(np.mean((np.asarray(predict(x)) - np.asarray(y)) ** 2))
+            rows.append((case | {"program": name, "cold": cold, "warm": np.inf, "loss": loss}, run))
+    for turn in range(PASSES):
+        peak = 0 if devices.batching() else max(peak, peak_flops())
+        for row, run in rows:
+            # scikit-learn is so much slower that one more time tells enough.
+            for _ in range(turn == 0 if row["program"] == "scikit-learn" else 2):
+                row["warm"] = min(row["warm"], clock(run)[0])
+    yield from (row for row, _ in rows)
+    for dim, depth, width in shapes if peak else ():
+        flops = 6 * (depth - 1) * width**2 * peers.BATCH * steps * networks
+        case = {"test": "equal work", "case": f"{depth}×{width}, d={dim}"}
+        yield case | {"program": "hidden products at peak", "warm": flops / peak}
+
+
+def on_one_core(networks, steps):
+    """XLA counts the cores when it starts, so this needs a process of its own."""
+    core = str(min(os.sched_getaffinity(0)))
+    with tempfile.TemporaryDirectory() as folder:
+        line = ["taskset", "--cpu-list", core, sys.executable, __file__, "--only", "work"]
+        line += ["--jax-only", "--work", str(networks // 2), str(steps), "--out", f"{folder}/t.csv"]
+        subprocess.run(line, check=True, stdout=subprocess.DEVNULL)
+        table = pd.read_csv(f"{folder}/t.csv", usecols=["case", "program", "cold", "warm", "loss"])
+    yield from table.assign(test="equal work, one core").to_dict("records")
+
+
+def equal_risk(cases, replicates, sizes, estimators):
     """`loss` is here the largest ratio, over the sizes, of the mean risk to the peer's."""
-    sizes = [2**k for k in range(8, 17)]
     for beta, dim in cases:
         problem, row = dare.Holder(beta, dim), {"test": "equal risk", "case": f"β={beta}, d={dim}"}
         draws, x, y = samples(problem, replicates, sizes[-1])
@@ -131,12 +148,7 @@ def equal_risk(cases, replicates):
             cold, warm = cold + compiling + running, warm + running
             theirs.append(np.mean((values - test_y) ** 2))
         yield {**row, "program": "plain vmap", "cold": cold, "warm": warm, "loss": 1.0}
-        for name, estimator in {
-            "sieve": dare.Sieve(),
-            "mlp": dare.MLP(),
-            "mlp, two networks": dare.MLP(networks=2),
-            "mlp, one network": dare.MLP(networks=1),
-        }.items():
+        for name, estimator in estimators.items():
             sweep = functools.partial(
                 dare.sweep, problem, estimator, sizes, replicates, SEED, progress=False
             )
@@ -146,52 +158,36 @@ def equal_risk(cases, replicates):
             yield {**row, "program": f"dare: {name}", "cold": cold, "warm": warm, "loss": worst}
 
 
-def commands():
-    """`cold` starts with no compiled code. `warm` is the same command again, or for the ten cases
-    the second of two runs in this process."""
-    row = {"test": "commands", "program": "dare"}
-    with tempfile.TemporaryDirectory() as folder:
-        cold, *again = (checks.measured("sweep", folder=folder)[1] for _ in range(4))
-    yield {**row, "case": "dare sweep", "cold": cold, "warm": np.median(again)}
-    if devices.batching():
-        line = "sweep", ATLAS, "--estimator", "mlp", "--no-diagnose"
-        with tempfile.TemporaryDirectory() as folder:
-            cold = checks.measured(*line, folder=folder)[1]
-        spec = Spec.read(ATLAS, "regression")
-        spec.override({}, {}, ["mlp"], [], [])
-        times = [clock(lambda: sweeps.run(spec.experiment(), progress=False))[0] for _ in range(2)]
-        yield {**row, "case": "ten cases", "cold": cold, "warm": times[1]}
-
-
 def main():
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("--only", choices=["work", "risk", "commands", "precision"])
+    parser.add_argument("--only", choices=["work", "one-core", "risk"])
     parser.add_argument("--jax-only", action="store_true", help="skip PyTorch and scikit-learn")
     parser.add_argument("--work", type=int, nargs=2, metavar=("NETWORKS", "STEPS"))
     parser.add_argument("--out", help="a CSV file for the table of times")
     options = parser.parse_args()
-    # The commands run in processes of their own, which need their share of a GPU's memory.
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     accelerated = devices.batching()
     work = options.work or ((1056, 2000) if accelerated else (32, 300))
+    cases, sizes = itertools.product((0.5, 1, 2), (1, 2)), [2**k for k in range(8, 17)]
     parts = {
-        "commands": commands(),
-        "work": equal_work(*work, all_peers=not options.jax_only),
-        "risk": equal_risk(itertools.product((0.5, 1, 2), (1, 2)), 16 if accelerated else 8),
+        "work": equal_work(SHAPES, *work, all_peers=not options.jax_only),
+        "one-core": on_one_core(*work) if sys.platform == "linux" and not accelerated else [],
+        "risk": equal_risk(cases, 16 if accelerated else 8, sizes, ESTIMATORS),
     }
     rows = [row for name, part in parts.items() if options.only in (None, name) for row in part]
-    if rows:
-        report(pd.DataFrame(rows), options.out)
-    if options.only == "precision" or (accelerated and not options.only):
-        precision.main()
+    report(with_speed_ups(pd.DataFrame(rows)), options.out)
+
+
+def with_speed_ups(table):
+    peer = table[table["program"] == "plain vmap"]
+    beside = table[["test", "case"]].merge(peer, how="left")
+    return table.assign(
+        **{f"{each} speed-up": beside[each] / table[each] for each in ("cold", "warm")}
+    )
 
 
 def report(table, out):
-    peer = table[table["program"] == "plain vmap"].set_index("case")
-    for phase in "cold", "warm":
-        table[f"{phase} speed-up"] = table["case"].map(peer[phase]) / table[phase]
     print(table.to_string(index=False, float_format="%.3f", na_rep=""))
     if out:
         table = table.assign(device=devices.describe(), jax=jax.__version__)

@@ -11,7 +11,7 @@ import numpy as np
 import optax
 from jax import lax
 
-from dare.runtime.devices import cores
+from dare.runtime.allowance import cores
 
 BATCH = 128
 

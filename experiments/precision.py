@@ -8,12 +8,13 @@ so one fit's risk moves by several per cent under any change of rounding; the ra
 must be 1 within its error.
 """
 
+import contextlib
 import dataclasses
+from typing import NamedTuple
 from unittest import mock
 
 import jax
-import jax.numpy as jnp
-import numpy as np
+import optax
 import pandas as pd
 
 import dare
@@ -23,18 +24,32 @@ from dare.networks.steps import RELU_SQUARED
 from dare.runtime import devices
 from dare.training.empirical_risk import EmpiricalRisk
 
+ADAM = optax.adam(optax.cosine_decay_schedule(3e-3, 4000))
+
+
+class Case(NamedTuple):
+    problem: dare.Holder
+    n: int
+    scale: float = 1.0
+    own_optimiser: bool = False
+
+    def __str__(self):
+        problem = f"β={self.problem.beta}, d={self.problem.dim}, σ={self.problem.noise}"
+        return f"{problem}, n={self.n}, y×{self.scale:g}" + ", Adam" * self.own_optimiser
+
+
 CASES = [
-    (dare.Holder(0.5, 1), 2**16, 1),
-    (dare.Holder(2, 1), 2**16, 1),
-    (dare.Holder(1, 2), 2**14, 1),
-    (dare.Holder(1, 2), 2**14, 1e4),
-    (dare.Holder(1, 2), 2**14, 1e-4),
-    (dare.Holder(2, 1, noise=0.01), 2**14, 1),
-    (dare.Holder(2, 1, noise=0.001), 2**14, 1),
-    (dare.Holder(1.5, 2, noise=0.01), 2**12, 1),
-    (dare.Holder(2, 8, 2), 2**14, 1),
+    Case(dare.Holder(0.5, 1), 2**16),
+    Case(dare.Holder(2, 1), 2**16),
+    Case(dare.Holder(1, 2), 2**14),
+    Case(dare.Holder(1, 2), 2**14, scale=1e4),
+    Case(dare.Holder(2, 8, 2), 2**14),
+    Case(dare.Holder(2, 1, noise=0.03), 2**14),
+    Case(dare.Holder(2, 1, noise=0.001), 2**14),
+    Case(dare.Holder(1.5, 2, noise=0.01), 2**12),
+    Case(dare.Holder(3, 6, 1, noise=0.01), 2**12),
+    Case(dare.Holder(2, 1, noise=0.001), 2**14, own_optimiser=True),
 ]
-"""The problem, n, and the factor that y is scaled by."""
 SEED, REPLICATES = 2031, 12
 
 
@@ -50,9 +65,10 @@ class Scaled(dare.Holder):
         return dataclasses.replace(draw, samples=samples, test=test)
 
 
-def risks(problem, n, scale):
+def risks(problem, n, scale, own_optimiser):
+    net = dare.MLP(backend="xla", **{"optimizer": ADAM, "steps": 4000} if own_optimiser else {})
     scaled = Scaled(**dataclasses.asdict(problem), scale=scale)
-    table = dare.sweep(scaled, dare.MLP(backend="xla"), [n], REPLICATES, SEED, progress=False).table
+    table = dare.sweep(scaled, net, [n], REPLICATES, SEED, progress=False).table
     return table["risk"].where(table["status"] == "ok")
 
 
@@ -62,30 +78,27 @@ def all_risks(change):
         return [risks(*case) for case in CASES]
 
 
-def in_tf32(a, b):
-    """Drops the last 13 bits of each factor. Tensor cores do that, or round, which is better."""
-
-    def cut(array):
-        return (array.view(jnp.uint32) & np.uint32(0xFFFFE000)).view(jnp.float32)
-
-    return jnp.matmul(cut(a), cut(b))
+def on_batches(risk, in_float32=EmpiricalRisk.on_batches.fget):
+    """The kernel's rounding, for the networks that the kernel would train."""
+    if not risk.architecture.rounds:
+        return in_float32(risk)
+    return RELU_SQUARED._replace(gradient=lambda net, x, y, _: rounded_gradients(net, x, y[None]))
 
 
 def precision():
-    in_half = RELU_SQUARED._replace(
-        gradient=lambda net, x, y, _: rounded_gradients(net, x, y[None])
-    )
-    exact = all_risks(mock.patch.object(devices, "on_tensor_cores", jnp.matmul))
+    exact = all_risks(mock.patch.object(devices, "has_tensor_cores", lambda: False))
     emulations = {
-        "half precision": mock.patch.object(EmpiricalRisk, "on_batches", in_half),
-        "TF32": mock.patch.object(devices, "on_tensor_cores", in_tf32),
+        "TF32": contextlib.nullcontext(),
+        "half precision": mock.patch.object(EmpiricalRisk, "on_batches", property(on_batches)),
     }
     for name, emulation in emulations.items():
-        for (problem, n, scale), old, new in zip(CASES, exact, all_risks(emulation), strict=True):
+        with mock.patch.object(devices, "has_tensor_cores", lambda: True):
+            rounded = all_risks(emulation)
+        for case, old, new in zip(CASES, exact, rounded, strict=True):
             ratio = new.mean(skipna=False) / old.mean(skipna=False)
             yield {
                 "rounding": name,
-                "case": f"β={problem.beta}, d={problem.dim}, σ={problem.noise}, n={n}, y×{scale:g}",
+                "case": str(case),
                 "risk ratio": ratio,
                 "standard error": (new - ratio * old).sem() / old.mean(),
             }

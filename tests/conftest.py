@@ -66,10 +66,11 @@ def pretend(monkeypatch):
         "H100": ("gpu", "9.0"),
         "A100": ("gpu", "8.0"),
         "L4": ("gpu", "8.9"),
+        "T4": ("gpu", "7.5"),
         "TPU": ("tpu", None),
     }
 
-    def choose(kind="L4", memory=2**32):
+    def choose(kind="T4", memory=2**32):
         platform, capability = kinds[kind]
         hardware = devices.Hardware(platform, kind, capability, 1, memory)
         monkeypatch.setattr(

@@ -101,6 +101,9 @@ def test_backend_turns_the_kernel_off_or_insists_on_it(check_that, pretend):
 
     check_that("print('null')")
     assert [path(each) for each in ("xla", "auto", "fused")] == ["xla", "fused", "fused"]
+    *_, (exact, stepper) = dare.MLP().program(256, 2, Hints(1, 2)).candidates
+    assert exact.relative_risk.high < 1e-4
+    assert "too precise" in stepper.path
     pretend("A100")
     assert path("auto") == "xla, because the kernel needs a Hopper GPU, not A100"
     with pytest.raises(dare.Stopped, match="backend is 'fused', but the kernel needs a Hopper"):
@@ -189,6 +192,16 @@ def test_a_batch_trains_a_wider_network_for_the_fits_that_choose_it(pretend, mon
     together = dare.sweep(*arguments).table
     assert list(together["width"]) == list(alone["width"]) == [4, 4, 64, 64]
     np.testing.assert_allclose(together["risk"][:2], alone["risk"][:2], rtol=0.01)
+
+
+@pytest.mark.slow
+def test_precise_data_train_without_rounding(pretend):
+    problems = [dare.Holder(2, 1, noise=noise) for noise in (1, 1e-4)]
+    arguments = problems, dare.MLP(width=16, steps=100), [2048], 1
+    exact = dare.sweep(*arguments).table["risk"]
+    pretend("L4")
+    noisy, precise = abs(dare.sweep(*arguments).table["risk"] / exact - 1)
+    assert precise < 1e-3 < noisy < 0.3
 
 
 NETWORKS = {

@@ -22,7 +22,7 @@ from dare.training import defaults
 from dare.training.architectures import Architecture, Dense
 from dare.training.recipe import Recipe
 from dare.training.resolution import MOST_AXES
-from dare.training.trainer import Trainer
+from dare.training.trainer import Choice, Range, Trainer
 
 MOST_NETWORKS = 64
 PADDED_INPUTS = 8
@@ -158,7 +158,30 @@ class MLP(TrainedNetwork):
     def architectures(self, n: int, dim: int) -> list[Architecture]:
         activation = as_activation(self.activation)
         rescales = self._is_relu and self._is_default_training
-        return [Dense(widths, activation, self.plain, rescales) for widths in self._layers(n, dim)]
+        rounds = defaults.may_round(self.plain)
+        return [
+            Dense(widths, activation, self.plain, rescales, rounds)
+            for widths in self._layers(n, dim)
+        ]
+
+    def _choices(self, n: int, dim: int) -> list[Choice]:
+        """Where training would round, data that allow a very small risk get exact products."""
+        choices, finest = super()._choices(n, dim), defaults.FINEST_ROUNDED_RISK
+        # Only the default training measures the data, and `fused` asks for the kernel at any rate.
+        if (
+            not (defaults.may_round(self.plain) and self._is_default_training)
+            or self.backend == "fused"
+        ):
+            return choices
+        rounded = [each._replace(relative_risk=Range(low=finest)) for each in choices]
+        return rounded + [
+            Choice(
+                dataclasses.replace(cast(Dense, dense), rounds=False),
+                parameters,
+                Range(high=finest),
+            )
+            for dense, parameters, _ in choices
+        ]
 
     def attempts(self, n: int, dim: int, hints: Hints, *, batched: bool) -> Iterator[Program]:
         if self._has_own_program:
@@ -167,14 +190,15 @@ class MLP(TrainedNetwork):
         # Compiling a width takes longer than most fits, so it waits until some data choose it.
         recipe, pads = self.recipe(n, dim, hints), batched and self._pads(n, dim)
         inputs = self.shape(n, dim, hints).inputs if pads else dim
-        for network, *limits in self._choices(n, dim):
+        for choice in self._choices(n, dim):
             if pads:
-                dense = cast(Dense, network)
+                dense = cast(Dense, choice.architecture)
                 sizes = np.array([dim, *dense.widths], np.int32)
-                network = dataclasses.replace(dense, widths=self._padded(dense.widths), sizes=sizes)
+                dense = dataclasses.replace(dense, widths=self._padded(dense.widths), sizes=sizes)
+                choice = choice._replace(architecture=dense)
             yield Trainer(
                 recipe,
-                (self._candidate(recipe, inputs, network, *limits),),
+                (self._candidate(recipe, inputs, choice),),
                 self._pilot_stepper(recipe, dim),
                 inputs=np.asarray(dim, np.int32) if pads else None,
             )

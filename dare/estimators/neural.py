@@ -1,6 +1,7 @@
 """The training settings that all networks share, and `Neural`, which trains a user's own module."""
 
 import dataclasses
+import itertools
 import math
 from abc import abstractmethod
 from collections.abc import Callable
@@ -35,7 +36,7 @@ from dare.training.steppers.select import (
     select_stepper,
     table_length,
 )
-from dare.training.trainer import Candidate, Trainer
+from dare.training.trainer import Candidate, Choice, Range, Trainer
 
 CAPACITIES = 2**14, 2**16, 2**18, 2**20, checks.MAX_SIZE
 """Samples are padded to the first of these that holds them."""
@@ -186,26 +187,30 @@ class TrainedNetwork(JaxEstimator):
 
     def program(self, n: int, dim: int, hints: Hints) -> Trainer:
         recipe = self.recipe(n, dim, hints)
-        candidates = [self._candidate(recipe, dim, *each) for each in self._choices(n, dim)]
+        candidates = [self._candidate(recipe, dim, each) for each in self._choices(n, dim)]
         return Trainer(recipe, tuple(candidates), self._pilot_stepper(recipe, dim))
 
-    def _choices(self, n: int, dim: int) -> list[tuple[Architecture, float, float]]:
-        """Each architecture, with the range of parameters for which the data choose it."""
+    def _choices(self, n: int, dim: int) -> list[Choice]:
+        """The architectures, each with the data that choose it."""
         architectures = self.architectures(n, dim)
         limits = [defaults.most_parameters(each.width) for each in architectures[:-1]]
-        return list(zip(architectures, [-math.inf, *limits], [*limits, math.inf], strict=True))
+        ranges = itertools.pairwise([-math.inf, *limits, math.inf])
+        # As arrays, the limits are no part of the compiled program.
+        return [
+            Choice(architecture, Range(*map(np.asarray, np.float32(ends))))
+            for architecture, ends in zip(architectures, ranges, strict=True)
+        ]
 
-    def _candidate(
-        self, recipe: Recipe, dim: int, architecture: Architecture, *limits: float
-    ) -> Candidate:
-        above, up_to = (np.asarray(limit, np.float32) for limit in limits)
-        return Candidate(architecture, self._stepper(recipe, architecture, dim), above, up_to)
+    def _candidate(self, recipe: Recipe, dim: int, choice: Choice) -> Candidate:
+        return Candidate(choice, self._stepper(recipe, choice.architecture, dim))
 
     def _stepper(self, recipe: Recipe, architecture: Trainable, dim: int) -> Stepper:
         return select_stepper(recipe, architecture, dim, self.backend, self._compilations.remember)
 
     def _pilot_stepper(self, recipe: Recipe, dim: int) -> Stepper | None:
-        return None if recipe.directions is None else self._stepper(recipe, pilots.DENSE, dim)
+        if recipe.directions is None:
+            return None
+        return self._stepper(recipe, pilots.dense_network(recipe), dim)
 
     def capacity(self, n: int, dim: int) -> int:
         # On an accelerator small fits run beside large ones for nothing, and compiling is slow.

@@ -218,7 +218,8 @@ def features(figure: Figure, folder: Path) -> None:
 def speed(figure: Figure, folder: Path) -> None:
     table = read_table(folder, "speed")
     # A program whose risk is more than 5% above the peer's at some n has not reached equal risk.
-    equal = (table["test"] == "equal work") | (table["loss"] <= 1.05)
+    at_equal_risk = (table["test"] == "equal risk") & (table["loss"] <= 1.05)
+    equal = (table["test"] == "equal work") | at_equal_risk
     tests = table[equal].groupby("test", sort=False)
     for ax, (test, rows) in zip(figure.subplots(1, 2, width_ratios=[3, 2]), tests, strict=True):
         cases = list(rows["case"].unique())

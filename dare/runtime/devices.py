@@ -28,8 +28,6 @@ NUMERICS: tuple[Any, ...] = (
 )
 GUESSED_DEVICE_MEMORY = 2**33
 """For a device that does not say how much it has."""
-LARGEST_CALL = 2**34
-"""The most bytes of one batch, so that several share a large device and one can train meanwhile."""
 
 
 class Hardware(NamedTuple):
@@ -116,9 +114,19 @@ def full_precision() -> AbstractContextManager[None]:
     return jax.default_matmul_precision("highest" if has_accelerator else None)
 
 
+def has_tensor_cores() -> bool:
+    """Whether float32 products are faster with rounded factors, as on a TPU and from the A100 on."""
+    return hardware().platform == "tpu" or float(hardware().capability or 0) >= 8
+
+
 def on_tensor_cores(a: Any, b: Any) -> Any:
-    """a @ b, whose factors a GPU from the A100 on rounds to 11 bits (TF32), and a TPU to 16."""
-    return jnp.matmul(a, b, precision="high" if batching() else None)
+    """a @ b, with the factors rounded to 11 bits (TF32).
+
+    Left to itself a GPU may cut the other bits off. That shrinks every product, training makes up
+    for it, and predictions in full precision are then biased.
+    """
+    a, b = (jax.lax.reduce_precision(each, exponent_bits=8, mantissa_bits=10) for each in (a, b))
+    return jnp.matmul(a, b, precision="high")
 
 
 def numerics() -> dict[str, Any]:
@@ -170,6 +178,5 @@ def chunk_size(bytes_each: float, fits: int, most: int | None = None) -> int:
     if not batching():
         return 1
     number = hardware().number
-    room = min(hardware().memory, LARGEST_CALL)
-    most = min(most or fits, max(1, int(room / bytes_each)))
+    most = max(1, min(most or fits, int(hardware().memory / bytes_each)))
     return -(-fits // (number * -(-fits // (most * number))))

@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, NamedTuple, cast
 
@@ -31,7 +32,7 @@ BARE_PRECISION = Precision(0.02, budget=2 * REPLICATES)
 ESTIMATORS = "mlp", "sieve"
 METHODS = "discrepancy", "aligned", "oracle", "source-only"
 MAX_MEMORY = 2**34
-"""The most bytes that one fit may need."""
+"""The most bytes that one fit may need. A batch stops there too, so that others run beside it."""
 TASKS_PER_WORKER = 8
 """With this many tasks each, workers end at about the same time."""
 LARGEST_BATCH = 256
@@ -294,7 +295,8 @@ class Experiment:
             fits, need = largest[shape[:2]]
             # Later rounds are larger than the first, and should not need many small batches.
             fits *= ROUNDS_GROW if self.precision else 1
-            size = devices.chunk_size(need, fits, most=LARGEST_BATCH)
+            most = min(LARGEST_BATCH, math.ceil(MAX_MEMORY / need))
+            size = devices.chunk_size(need, fits, most)
             size = sizes.setdefault((cells[0].estimator, id(whole.estimator), shape[:2]), size)
             for turn, start in enumerate(range(0, len(group), size)):
                 chunk = group[start : start + size]

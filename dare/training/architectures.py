@@ -82,6 +82,7 @@ class Dense(Architecture):
         widths: The units of each hidden layer.
         plain: Whether to start from He's initialisation.
         rescales: Whether each layer gets a learning rate of its own; see `rescaled`.
+        rounds: Whether training may round to 11 bits between hidden layers, for speed.
         sizes: The inputs and the units of each hidden layer that count, if the rest are padding.
     """
 
@@ -89,6 +90,7 @@ class Dense(Architecture):
     activation: Activation = eqx.field(static=True, default=RELU)
     plain: bool = eqx.field(static=True, default=False)
     rescales: bool = eqx.field(static=True, default=True)
+    rounds: bool = eqx.field(static=True, default=False)
     sizes: Any = None
 
     @property
@@ -116,8 +118,7 @@ class Dense(Architecture):
     def gradient(
         self, weights: Network, x: Array, deltas: Callable[[Array], Array], step: Array
     ) -> Network:
-        # With unscaled data, what varies may lie in the digits that tensor cores round away.
-        product = jnp.matmul if self.plain else devices.on_tensor_cores
+        product = devices.on_tensor_cores if self.rounds else jnp.matmul
         trace = forward(weights, x, self.activation, product)
         return backward(weights, trace, deltas(trace.sums[-1][0])[None], self.activation, product)
 

@@ -7,9 +7,11 @@ resolves along an axis, and its smoothness. `experiments/tune.py` tunes the cons
 import math
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from dare.runtime import devices
 from dare.training.recipe import Recipe
 from dare.training.resolution import MOST_AXES, Resolution
 
@@ -22,6 +24,9 @@ MOST_STEPS = 250_000
 """Data with little noise go on gaining from steps, so the budget may grow only so far."""
 LITTLE_NOISE = 0.03
 """Data are precise if noise is under this share of the variance of y. With σ = 1 it is over a tenth."""
+FINEST_ROUNDED_RISK = 3e-6
+"""Fits whose `relative_risk` is lower train in full precision. In emulation, the rounding of tensor
+cores added a third to a relative risk of 1.5·10⁻⁷, and so would add under 2% to this one."""
 FULL_ROUGHNESS = 0.9
 """Whitening in full, at 1, would amplify directions that hold only rounding error."""
 RATE_FOR_OTHER_NETWORKS = 4e-3
@@ -56,6 +61,16 @@ def widths(n: int) -> tuple[int, ...]:
 def most_parameters(width: int) -> int:
     """A sample outgrows a width if it supports more parameters than the hidden layers have weights."""
     return (DEPTH - 1) * width**2
+
+
+def may_round(plain: bool) -> bool:
+    """Whether training uses tensor cores. They would round away what varies in unscaled data."""
+    return devices.has_tensor_cores() and not (plain or jax.enable_x64.value)
+
+
+def relative_risk(resolution: Resolution, n: Array) -> Array:
+    """About the risk that the sample allows, as a share of the variance of y."""
+    return resolution.unexplained * resolution.parameters / n
 
 
 def _coarseness(resolution: Resolution) -> Array:

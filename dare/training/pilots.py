@@ -1,5 +1,6 @@
 """Pilots: short runs of one small network, which compete on a hold-out that none of them trains on."""
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import jax
@@ -30,6 +31,11 @@ EXTENSION = 4
 """By this factor at most."""
 CLEAR_EVIDENCE = 3.0
 """A log-likelihood ratio of about 20 to 1."""
+
+
+def dense_network(recipe: Recipe) -> Dense:
+    """`DENSE` as it is trained on this device."""
+    return dataclasses.replace(DENSE, rounds=defaults.may_round(recipe.plain))
 
 
 class Piloted(NamedTuple):
@@ -68,7 +74,8 @@ class Pilots(NamedTuple):
         start = DENSE.suited_to(COARSE, inputs, defaults.Tuning())
         weights = DENSE.first_weights(key, first_rows(x, START_ROWS, self.recipe.n).T, start)
         steps = jnp.minimum(FEWEST_STEPS + self.recipe.n // SAMPLES_PER_STEP, MOST_STEPS)
-        return self.run(EmpiricalRisk(DENSE, self.objective, x), weights, steps, start.rate)
+        risk = EmpiricalRisk(dense_network(self.recipe), self.objective, x)
+        return self.run(risk, weights, steps, start.rate)
 
     def surprise(self, loss: Array) -> Array:
         """The negative Gaussian log-likelihood of a loss on the hold-out, up to a constant."""

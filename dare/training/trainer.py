@@ -1,6 +1,7 @@
 """From one data set to fitted networks: scale, project, measure, group, train, and check."""
 
 import dataclasses
+import math
 import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -40,16 +41,31 @@ Stage = Callable[..., Any]
 """`stage(function, *arguments)` calls one part of a fit, and may compile that part by itself."""
 
 
-class Candidate(NamedTuple):
-    """A network, and what takes its steps.
+class Range(NamedTuple):
+    """The numbers above `low`, and up to `high`."""
 
-    The data choose it if they support more parameters than `above`, and no more than `up_to`.
-    """
+    low: Any = -math.inf
+    high: Any = math.inf
+
+    def holds(self, value: Array) -> Array:
+        # Data that are not finite must still choose a network, which then reports the fault.
+        value = jnp.nan_to_num(value, nan=1)
+        return (self.low < value) & (value <= self.high)
+
+
+class Choice(NamedTuple):
+    """A network, which the data choose if their `Resolution` lies in both ranges."""
 
     architecture: Architecture
+    parameters: Range
+    relative_risk: Range = Range()
+
+
+class Candidate(NamedTuple):
+    """A choice, and what takes its steps."""
+
+    choice: Choice
     stepper: Stepper
-    above: Any
-    up_to: Any
 
 
 class _Rows(NamedTuple):
@@ -139,14 +155,16 @@ class Trainer(eqx.Module):
     def _fit_rows(self, key: PRNGKeyArray, rows: _Rows, data: Scaled) -> Fit:
         """If the data choose none of the candidates, no network is trained."""
         parameters = rows.resolution.parameters
+        risk = defaults.relative_risk(rows.resolution, self.recipe.n)
         chosen = [
-            (each.above < parameters) & (parameters <= each.up_to) for each in self.candidates
+            choice.parameters.holds(parameters) & choice.relative_risk.holds(risk)
+            for choice, _ in self.candidates
         ]
         # A candidate that is not chosen trains no network, which costs nothing even under vmap.
         stacks, runs = [], []
-        for candidate, is_chosen in zip(self.candidates, chosen, strict=True):
-            architecture = candidate.architecture.drawn(jax.random.fold_in(key, 0), data.x.shape[1])
-            stack, run = self._train(key, architecture, candidate.stepper, rows, is_chosen)
+        for (choice, stepper), is_chosen in zip(self.candidates, chosen, strict=True):
+            architecture = choice.architecture.drawn(jax.random.fold_in(key, 0), data.x.shape[1])
+            stack, run = self._train(key, architecture, stepper, rows, is_chosen)
             stacks.append(stack)
             runs.append(run)
         place = jnp.stack(chosen).argmax() if len(runs) > 1 else 0

@@ -66,6 +66,8 @@ def _kernel_or_why_not(
     shape = inputs, architecture.widths, recipe.batch_size
     if reason := fused.unsuitable_device() or fused.unsupported(*shape):
         return reason
+    if not architecture.rounds:
+        return "the data are too precise for the kernel's half precision"
     rates = None
     if recipe.optimizer is not None:
         sizes, longest = (inputs, *architecture.widths, 1), defaults.most_steps(recipe)
