@@ -34,6 +34,10 @@ SWEEPS = {
     "quantile": ("quantile", "mlp"),
 }
 """Every estimator and every problem appears at least once."""
+SHORTHANDS = {
+    "classification": "dare.Holder(response='binary')",
+    "quantile": "dare.Holder(1, 1, quantile=0.5, errors='cauchy')",
+}
 ADAPTATIONS = {
     "discrepancy": ("translation", "discrepancy"),
     "aligned": ("warp", "aligned"),
@@ -61,8 +65,8 @@ def calls(feature, size, folder):
         return line, f"print(dare.adapt({scenario!r}, {method!r}, {sizes}, 2))"
     problem, estimator = SWEEPS[feature]
     line = ["sweep", "--problem", problem, "--estimator", estimator, "--no-diagnose", *flags]
-    made = f"dare.catalogue.PROBLEMS[{problem!r}]()"
-    return line, f"print(dare.sweep({made}, {estimator!r}, {sizes}, 2))"
+    made = SHORTHANDS.get(problem, f"dare.catalogue.PROBLEMS[{problem!r}]()")
+    return line, f"import dare.catalogue; print(dare.sweep({made}, {estimator!r}, {sizes}, 2))"
 
 
 def seconds(feature, size):
@@ -70,7 +74,7 @@ def seconds(feature, size):
         arguments, statement = calls(feature, size, folder)
         as_a_command = checks.measured(*arguments, folder=folder)[1]
         start = time.perf_counter()
-        line = [sys.executable, "-c", f"import dare.catalogue; {statement}"]
+        line = [sys.executable, "-c", f"import dare; {statement}"]
         subprocess.run(line, cwd=folder, check=True, stdout=subprocess.DEVNULL)
         return as_a_command, time.perf_counter() - start
 

@@ -25,8 +25,10 @@ WIDENING = 1.01
 """The weight at a window's edge is zero, so it reaches a little beyond the last sample it needs."""
 SMALLEST_CELL = 0.01
 """Points are fitted in cells one bandwidth wide, but at least this wide to limit their number."""
-BLOCK_ENTRIES = 2**22
-"""Samples are summed in blocks, which keeps each temporary array to about this many numbers."""
+BLOCK_ENTRIES = 2**18
+"""Samples are summed in blocks of about this many numbers, which stay in the processor's cache."""
+FEWEST_AT_ONCE = 256
+"""With fewer samples, adding a block to the sums would cost more than computing it."""
 COLLINEARITY_TOLERANCE = 1e-13
 """Eigenvalues of a local Gram matrix below this share of its largest count as zero."""
 NO_SAMPLE = -1
@@ -77,8 +79,6 @@ class LocalModel:
 
     def _in_one_cell(self, x: np.ndarray, left_out: np.ndarray) -> np.ndarray:
         """Nearby points share one polynomial basis, so their fits are one matrix product."""
-        from scipy.spatial.distance import cdist
-
         terms = math.comb(x.shape[1] + self.degree, self.degree)
         needed = min(SAMPLES_PER_TERM * terms, len(self.y))
         distances, _ = self.tree.query(x, [needed])  # To the last of the needed neighbours.
@@ -87,22 +87,30 @@ class LocalModel:
         # One ball around the centre holds the windows of all the points.
         centre = x.mean(axis=0)
         ball_radius = np.max(radii + np.linalg.norm(x - centre, axis=1))
-        near = np.array(self.tree.query_ball_point(centre, ball_radius))
+        near = np.array(self.tree.query_ball_point(centre, ball_radius, return_sorted=True))
+        x, radii = (x - centre) / ball_radius, radii / ball_radius
+
+        # The weight 1 − ‖s − x‖²/h² of a sample s is linear in 1, s and ‖s‖², with these factors.
+        parts = radii**2 - np.sum(x**2, axis=1), 2 * x, -np.ones(len(x))
+        factors = np.column_stack(parts) / radii[:, None] ** 2
 
         # Each point has its own normal equations, gram · coefficients = moments.
-        gram = np.zeros((len(x), terms, terms))
-        moments = np.zeros((len(x), terms))
-        blocks = math.ceil(len(near) * max(terms**2, len(x)) / BLOCK_ENTRIES)
-        for rows in np.array_split(near, blocks):
-            samples = self.tree.data[rows]
-            weights = np.maximum(1 - cdist(x, samples, "sqeuclidean") / radii[:, None] ** 2, 0)
-            weights[left_out[:, None] == rows] = 0
-            basis = self._monomials((samples - centre) / ball_radius)
-            gram += np.tensordot(weights, basis[:, :, None] * basis[:, None], axes=1)
-            moments += weights @ (basis * self.y[rows, None])
+        sums = np.zeros((len(x), terms, terms + 1))
+        at_once = max(BLOCK_ENTRIES // max(terms**2, len(x)), FEWEST_AT_ONCE)
+        for rows in np.array_split(near, math.ceil(len(near) / at_once)):
+            samples = (self.tree.data[rows] - centre) / ball_radius
+            weights = factors @ np.vstack([np.ones(len(rows)), samples.T, np.sum(samples**2, 1)])
+            np.maximum(weights, 0, out=weights)
+            places = np.searchsorted(rows, left_out).clip(max=len(rows) - 1)
+            points = np.flatnonzero(rows[places] == left_out)
+            weights[points, places[points]] = 0
+            basis = self._monomials(samples)
+            with_y = np.column_stack([basis, self.y[rows]])
+            sums += np.tensordot(weights, basis[:, :, None] * with_y[:, None], axes=1)
+        gram, moments = sums[..., :-1], sums[..., -1]
         inverse = np.linalg.pinv(gram, COLLINEARITY_TOLERANCE, hermitian=True)
         coefficients = (inverse @ moments[..., None])[..., 0]
-        return np.sum(self._monomials((x - centre) / ball_radius) * coefficients, axis=1)
+        return np.sum(self._monomials(x) * coefficients, axis=1)
 
     def _monomials(self, z: np.ndarray) -> np.ndarray:
         """All monomials up to `degree`, as the products of `degree` factors from 1, z₁, …, z_d."""
