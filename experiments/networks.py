@@ -1,46 +1,23 @@
-"""The networks' risk over the reference at each n, and beside an earlier release.
+"""The networks' risk over the reference at each n.
 
     python experiments/networks.py plain large blind composite
-    git worktree add ../old d4b918f && python experiments/networks.py others speed --old ../old
 
 plain      Eight cases of the atlas and four others, n = 2⁸ to 2¹⁶.
 large      Four cases on to n = 2²⁰.
 blind      `Blind(MLP())` over the told network.
 composite  `Composite` on nonlinear, folded and additive targets.
-others     The risk over the earlier release's, away from the standard setting.
-speed      The time and the risk beside the earlier release's. Run nothing else meanwhile.
 """
 
 import argparse
-import io
-import os
-import resource
-import subprocess
 import sys
-import time
 
 import numpy as np
-import pandas as pd
 
 import dare
 
 ATLAS = (0.5, 1), (1, 1), (2, 1), (0.5, 2), (1, 2), (2, 2), (1, 3), (2, 3)
 UNSEEN = (0.8, 1), (1.5, 2), (3, 2), (1.5, 4)
 LARGE = (1, 1), (2, 1), (1, 2), (2, 2)
-OTHERS = {
-    "σ = 0.01, β = 0.7, d = 1": lambda: dare.Holder(0.7, 1, noise=0.01),
-    "σ = 0.01, β = 2, d = 1": lambda: dare.Holder(2, 1, noise=0.01),
-    "σ = 0.01": lambda: dare.Holder(1.5, 2, noise=0.01),
-    "σ = 3": lambda: dare.Holder(1.5, 2, noise=3),
-    "Student's t": lambda: dare.Holder(1.5, 2, errors="student-t"),
-    "tilted": lambda: dare.Holder(1.5, 2, design="tilted"),
-    "curve in d = 3": lambda: dare.Holder(1.5, 3, design="manifold", manifold_dim=1),
-    "surface in d = 5": lambda: dare.Holder(1.5, 5, design="manifold", manifold_dim=2),
-    "d = 5": lambda: dare.Holder(1.5, 5),
-    "d = 12, d_g = 3": lambda: dare.Holder(1.5, 12, 3),
-    "d = 8, d_g = 2": lambda: dare.Holder(2, 8, 2),
-    "d = 12, additive": lambda: dare.Additive(1.5, 12),
-}
 
 
 def powers(first, last, step=1):
@@ -110,59 +87,13 @@ def composite():
     print(risks.assign(slope=upper_slopes(risks)).to_string(), flush=True)
 
 
-def measure(what):
-    """One table, with the time that it took and the peak memory. Any release can run this."""
-    start = time.perf_counter()
-    if what == "others":
-        tables = (
-            run(make(), ["mlp", "sieve"], powers(9, 15, 3), OPTIONS.replicates).assign(problem=name)
-            for name, make in OTHERS.items()
-        )
-        table = pd.concat(tables)
-    elif what == "atlas":
-        problems = [dare.Holder(*case) for case in (*ATLAS, (1, 8, 2), (2, 8, 2))]
-        table = run(problems, ["mlp", "sieve"], powers(8, 16), OPTIONS.replicates)
-    else:
-        table = run(dare.Holder(*LARGE[int(what)]), "mlp", [2**20], OPTIONS.replicates)
-    gigabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
-    return table.assign(seconds=time.perf_counter() - start, gigabytes=gigabytes)
-
-
-def beside_the_old(what):
-    """Each release runs in a process of its own, which starts with nothing compiled."""
-    tables = []
-    for path in os.path.abspath(OPTIONS.old), "":
-        line = [sys.executable, __file__, "--measure", what, "--seed", str(OPTIONS.seed)]
-        line += ["--replicates", str(OPTIONS.replicates)]
-        text = subprocess.check_output(line, env=os.environ | {"PYTHONPATH": path}, text=True)
-        tables.append(pd.read_csv(io.StringIO(text)))
-    old, new = tables
-    print((means(new) / means(old)).round(2).to_string())
-    for column in "seconds", "gigabytes":
-        print(f"{column}: {old[column][0]:.2f} before, {new[column][0]:.2f} now", flush=True)
-
-
-def others():
-    beside_the_old("others")
-
-
-def speed():
-    for what in "atlas", *map(str, range(len(LARGE))):
-        beside_the_old(what)
-
-
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("parts", nargs="*")
-    parser.add_argument("--old", help="a checkout of the earlier release")
     parser.add_argument("--seed", type=int, default=2043)
-    parser.add_argument("--replicates", type=int, default=6, help="beside the earlier release")
-    parser.add_argument("--measure", help=argparse.SUPPRESS)
     OPTIONS = parser.parse_args()
-    if OPTIONS.measure:
-        print(measure(OPTIONS.measure).to_csv(index=False))
     for part in OPTIONS.parts:
         print(f"\n{part}", flush=True)
         globals()[part]()

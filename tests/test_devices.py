@@ -17,6 +17,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 
 import dare
@@ -136,9 +137,7 @@ def programs(monkeypatch):
 
     def compile_nothing(estimator, function, n, hints):
         def call(*arguments):
-            key = function, signature(arguments)
-            if key not in found:
-                found[key] = traced(function, *arguments)
+            found[function, signature(arguments)] = function, *arguments
             return jax.tree.map(ones, eqx.filter_eval_shape(function, *arguments))
 
         return call
@@ -156,8 +155,9 @@ def jobs_of(task):
     return jobs + jobs[-1:] * task.repeats
 
 
-@pytest.mark.slow
-def test_the_ten_cases_train_in_three_programs_on_an_h100(pretend, programs, monkeypatch):
+def test_the_ten_cases_compile_three_programs_that_train_on_an_h100(
+    compile_for_h100, pretend, programs, monkeypatch
+):
     pretend("H100", memory=30e9)
     monkeypatch.setattr(fused, "unavailable", lambda *_: None)
     spec = Spec.read(Path(__file__).parents[1] / "experiments/specs/atlas.toml")
@@ -167,9 +167,13 @@ def test_the_ten_cases_train_in_three_programs_on_an_h100(pretend, programs, mon
         covered += task.cells
         run_batch(task.estimator, jobs_of(task))
     assert sorted(covered) == sorted(experiment.cells())
+    jax.clear_caches()
+    start = time.process_time()
+    texts = [compile_for_h100(*each).as_text() for each in programs.values()]
+    print(f"{len(texts)} programs in {time.process_time() - start:.0f} s of CPU time")
     # They are for two layers, for three, and for the pilots that seek directions.
-    assert sum("name=launch" in str(each.jaxpr) for each in programs.values()) == 3
-    assert len(programs) == 7
+    assert sum("mosaic_gpu" in text for text in texts) == 3
+    assert len(texts) == 7
 
 
 def test_padding_leaves_a_networks_start_as_it_is():
@@ -221,7 +225,9 @@ def test_every_network_lowers_for_accelerators(pretend, programs, name, device):
     experiment = plan.Experiment.of(dare.Holder(1, 3), NETWORKS[name], [256], 2, 0)
     [task] = experiment.tasks(experiment.cells(), 1)
     run_batch(task.estimator, jobs_of(task))
-    lowered = [each.lower(lowering_platforms=(PLATFORMS[device],)) for each in programs.values()]
+    lowered = [
+        traced(*each).lower(lowering_platforms=(PLATFORMS[device],)) for each in programs.values()
+    ]
     text = "".join(each.as_text() for each in lowered)
     # Only the CPU's branches hold barriers, and only dense networks on scaled data may round.
     assert "optimization_barrier" not in text
@@ -447,3 +453,17 @@ def test_a_file_system_without_locks_takes_one_writer(tmp_path, monkeypatch, num
     assert len(dare.load(tmp_path).table) == 2
     with pytest.raises(dare.InputError, match="shards need file locks"):
         dare.sweep(dare.Holder(), "knn", [32], 4, out=tmp_path, shard=(1, 2))
+
+
+@pytest.mark.slow
+def test_the_acceptance_goes_on_after_a_part_that_fails(monkeypatch, tmp_path):
+    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "experiments")
+    accelerator = importlib.import_module("accelerator")
+    # The limits add up, so that `cold` has no time at all and `work` has plenty.
+    limits = {"device": 120, "cold": -120, "nonsense": 120, "work": 600}
+    monkeypatch.setattr(accelerator, "LIMITS", limits)
+    accelerator.accept(True, tmp_path / "table.csv")
+    parts = dict(list(pd.read_csv(tmp_path / "table.csv").groupby("part")))
+    assert list(parts["cold"]["measure"]) == ["it ran out of time"]
+    assert "invalid choice" in parts["nonsense"]["measure"].item()
+    assert set(parts["work"]["case"]) == {"3×64, d=2", "3×32, d=2"}

@@ -159,7 +159,9 @@ def test_nearest_neighbours_saturate_on_a_smooth_target():
     assert rate.slope == pytest.approx(-0.75, abs=0.08)
 
 
-def test_a_local_polynomial_is_weighted_least_squares():
+@pytest.mark.parametrize("per_cell", [0, np.inf], ids=["in cells", "each alone"])
+def test_a_local_polynomial_is_weighted_least_squares(monkeypatch, per_cell):
+    monkeypatch.setattr("dare.estimators.local.NEIGHBOURS_PER_CELL", per_cell)
     x, y = dare.Holder(1, 1).draw(Keys(0, 0), 500).samples
     model = (
         dare.LocalPolynomial(degree=2, bandwidth=0.2).estimate(KEY, Data(x, y), Hints(1, 1)).model
@@ -186,7 +188,9 @@ def test_kernel_ridge_has_its_closed_form():
     np.testing.assert_allclose(model(x), wanted, atol=1e-8)
 
 
-def test_the_left_out_loss_is_that_of_refitting_without_each_sample():
+@pytest.mark.parametrize("per_cell", [0, np.inf], ids=["in cells", "each alone"])
+def test_the_left_out_loss_is_that_of_refitting_without_each_sample(monkeypatch, per_cell):
+    monkeypatch.setattr("dare.estimators.local.NEIGHBOURS_PER_CELL", per_cell)
     x, y = dare.Holder(1, 2).draw(Keys(0, 0), 300).samples
 
     def model(rows):

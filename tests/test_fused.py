@@ -1,13 +1,10 @@
 """The fused kernel, with no GPU: in Pallas' interpreter, and compiled for an H100."""
 
 import functools
-import importlib.util
-import os
 import re
 import subprocess
 import sys
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -26,7 +23,6 @@ from dare.networks.fused.layout import BATCH, Layout
 from dare.networks.fused.rounding import rounded_gradients
 from dare.networks.fused.selftest import by_kernel, by_optax, mismatch, trials
 from dare.networks.steps import Batches
-from dare.runtime import workarounds
 from dare.training.steppers import select
 from dare.training.steppers.xla import XlaStepper
 
@@ -34,31 +30,6 @@ CPU = jax.devices("cpu")[0]
 ADAM = Adam(b1=0.8, b2=0.95, weight_decay=0.5)
 """The decays are far from their defaults, so that a kernel that ignores one fails."""
 NARROW = Layout(1, (24, 24))
-H100 = """
-gpu_device_info {
-  threads_per_block_limit: 1024 threads_per_warp: 32 threads_per_core_limit: 2048
-  shared_memory_per_block: 49152 shared_memory_per_block_optin: 232448
-  shared_memory_per_core: 233472 core_count: 132 fpus_per_core: 128
-  block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
-  memory_bandwidth: 3352320000000 l2_cache_size: 52428800 clock_rate_ghz: 1.98
-  device_memory_size: 84978434048 cuda_compute_capability { major: 9 }
-  registers_per_core_limit: 65536 registers_per_block_limit: 65536
-}
-platform_name: "CUDA" dnn_version_info { major: 9 minor: 10 }
-device_description_str: "NVIDIA H100 80GB HBM3"
-"""
-
-
-@pytest.fixture
-def h100():
-    from jax.experimental import topologies
-
-    if not any(importlib.util.find_spec(f"jax_cuda{major}_plugin") for major in (12, 13)):
-        stop = pytest.fail if os.environ.get("DARE_REQUIRE_KERNEL") else pytest.skip
-        stop("compiling for an H100 needs JAX's CUDA plugin")
-    return topologies.get_topology_desc(
-        "h100", "cuda", target_config=H100, topology="1x1x1"
-    ).devices[0]
 
 
 @functools.cache
@@ -301,15 +272,14 @@ def test_import_leaves_pallas_alone():
     ],
     ids=str,
 )
-def test_kernel_compiles_for_an_h100(h100, layout, adam, blocks, spill_limit, monkeypatch, capfd):
+def test_kernel_compiles_for_an_h100(
+    compile_for_h100, layout, adam, blocks, spill_limit, monkeypatch, capfd
+):
     """`blocks` must fit on a multiprocessor. The spill limits, in bytes, catch a collapse."""
     monkeypatch.setenv("MOSAIC_GPU_DUMP_PTXAS", "1")
     monkeypatch.setenv("MOSAIC_GPU_DUMP_PTX", "1")
-    sharding = jax.NamedSharding(jax.sharding.Mesh([h100], "gpu"), jax.P())
-    trial = jax.tree.map(
-        lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding), trials(layout, 5)
-    )
-    batched(by_kernel, adam, interpret=False).lower(trial).compile()
+    kernel = jax.vmap(functools.partial(by_kernel, adam, interpret=False))
+    compile_for_h100(kernel, trials(layout, 5))
     report = "".join(capfd.readouterr())
     [(spilled, registers)] = re.findall(r"(?s)frame, (\d+) bytes spill.*?Used (\d+) reg", report)
     # The barriers are the last thing in shared memory, and CUDA reserves 1 KiB for each block.
@@ -380,22 +350,12 @@ def test_networks_get_options_on_a_gpu_that_this_jax_knows(pretend):
     assert jax.jit(jnp.negative, compiler_options=options)(1) == -1
 
 
-def compile_for(device, function, *arguments):
-    arrays, others = eqx.partition(arguments, eqx.is_array)
-    sharding = jax.NamedSharding(jax.sharding.Mesh([device], "gpu"), jax.P())
-    shapes = jax.tree.map(
-        lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding), arrays
-    )
-    program = jax.jit(lambda arrays: function(*eqx.combine(arrays, others)))
-    return program.lower(shapes).compile(workarounds.ON_A_GPU)
-
-
 @pytest.mark.parametrize("width", [32, 48])
 def test_the_check_runs_the_machine_code_that_trains_on_an_h100(
-    h100, as_on_hopper, monkeypatch, capfd, width
+    compile_for_h100, as_on_hopper, monkeypatch, capfd, width
 ):
     def machine_code(function, *arguments):
-        assert "mosaic_gpu" in compile_for(h100, function, *arguments).as_text()
+        assert "mosaic_gpu" in compile_for_h100(function, *arguments).as_text()
         return re.search(r"(?s)\.entry.*?\n}\n", "".join(capfd.readouterr()))[0]
 
     monkeypatch.setenv("MOSAIC_GPU_DUMP_PTX", "1")

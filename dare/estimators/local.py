@@ -29,6 +29,10 @@ BLOCK_ENTRIES = 2**18
 """Samples are summed in blocks of about this many numbers, which stay in the processor's cache."""
 FEWEST_AT_ONCE = 256
 """With fewer samples, adding a block to the sums would cost more than computing it."""
+NEIGHBOURS_PER_CELL = 1500
+"""Setting up a cell takes as long as this many samples do in windows that are fitted each alone."""
+COUNTED_WINDOWS = 32
+"""They show how many samples a window holds, nearly enough to choose between those two ways."""
 COLLINEARITY_TOLERANCE = 1e-13
 """Eigenvalues of a local Gram matrix below this share of its largest count as zero."""
 NO_SAMPLE = -1
@@ -59,31 +63,55 @@ class LocalModel:
     def __call__(self, x: Any) -> np.ndarray:
         check_points(x, len(self.ranges))
         scaled = np.asarray(x, np.float64) / self.ranges
-        return self._cell_by_cell(scaled, left_out=np.full(len(x), NO_SAMPLE))
+        return self._at(scaled, left_out=np.full(len(x), NO_SAMPLE))
 
     def left_out_loss(self) -> float:
         """The mean squared error at each of the first samples of the fit to all the others."""
         rows = np.arange(min(len(self.y), MOST_LEFT_OUT))
-        values = self._cell_by_cell(self.tree.data[rows], left_out=rows)
+        values = self._at(self.tree.data[rows], left_out=rows)
         return float(np.mean((values - self.y[rows]) ** 2))
 
-    def _cell_by_cell(self, x: np.ndarray, left_out: np.ndarray) -> np.ndarray:
+    def _at(self, x: np.ndarray, left_out: np.ndarray) -> np.ndarray:
         """The fit at each x, without the sample whose index `left_out` gives for it."""
-        values = np.empty(len(x))
-        side = max(self.bandwidth, SMALLEST_CELL)
-        _, cells = np.unique(np.floor(x / side), axis=0, return_inverse=True)
-        for cell in range(cells.max() + 1):
-            rows = np.flatnonzero(cells == cell)
-            values[rows] = self._in_one_cell(x[rows], left_out[rows])
-        return values
-
-    def _in_one_cell(self, x: np.ndarray, left_out: np.ndarray) -> np.ndarray:
-        """Nearby points share one polynomial basis, so their fits are one matrix product."""
-        terms = math.comb(x.shape[1] + self.degree, self.degree)
-        needed = min(SAMPLES_PER_TERM * terms, len(self.y))
+        needed = min(SAMPLES_PER_TERM * self._terms, len(self.y))
         distances, _ = self.tree.query(x, [needed])  # To the last of the needed neighbours.
         radii = np.maximum(self.bandwidth, WIDENING * distances[:, 0])
 
+        side = max(self.bandwidth, SMALLEST_CELL)
+        _, cells = np.unique(np.floor(x / side), axis=0, return_inverse=True)
+        few = slice(None, None, len(x) // COUNTED_WINDOWS + 1)
+        neighbours = len(x) * self._counts(x[few], radii[few]).mean()
+        if neighbours < NEIGHBOURS_PER_CELL * (cells.max() + 1):
+            blocks = math.ceil(neighbours * self._terms / BLOCK_ENTRIES)
+            fit, parts = self._each_alone, np.array_split(np.argsort(cells), min(blocks, len(x)))
+        else:
+            fit = self._in_one_cell
+            parts = [np.flatnonzero(cells == cell) for cell in range(cells.max() + 1)]
+        values = np.empty(len(x))
+        for rows in parts:
+            values[rows] = fit(x[rows], radii[rows], left_out[rows])
+        return values
+
+    @property
+    def _terms(self) -> int:
+        return math.comb(len(self.ranges) + self.degree, self.degree)
+
+    def _counts(self, x: np.ndarray, radii: np.ndarray) -> np.ndarray:
+        """The samples in each window."""
+        return self.tree.query_ball_point(x, radii, return_length=True)
+
+    def _each_alone(self, x: np.ndarray, radii: np.ndarray, left_out: np.ndarray) -> np.ndarray:
+        """Each point has a polynomial basis around itself, so its fit is the constant term."""
+        count = self._counts(x, radii).max()
+        distances, near = (each.reshape(len(x), count) for each in self.tree.query(x, count))
+        weights = np.maximum(1 - (distances / radii[:, None]) ** 2, 0) * (near != left_out[:, None])
+        offsets = (self.tree.data[near] - x[:, None]) / radii[:, None, None]
+        basis = self._monomials(offsets.reshape(-1, x.shape[1])).reshape(len(x), count, -1)
+        weighted = (basis * weights[..., None]).mT
+        return _solved(weighted @ basis, np.matvec(weighted, self.y[near]))[:, 0]
+
+    def _in_one_cell(self, x: np.ndarray, radii: np.ndarray, left_out: np.ndarray) -> np.ndarray:
+        """Nearby points share one polynomial basis, so their fits are one matrix product."""
         # One ball around the centre holds the windows of all the points.
         centre = x.mean(axis=0)
         ball_radius = np.max(radii + np.linalg.norm(x - centre, axis=1))
@@ -95,6 +123,7 @@ class LocalModel:
         factors = np.column_stack(parts) / radii[:, None] ** 2
 
         # Each point has its own normal equations, gram · coefficients = moments.
+        terms = self._terms
         sums = np.zeros((len(x), terms, terms + 1))
         at_once = max(BLOCK_ENTRIES // max(terms**2, len(x)), FEWEST_AT_ONCE)
         for rows in np.array_split(near, math.ceil(len(near) / at_once)):
@@ -107,9 +136,7 @@ class LocalModel:
             basis = self._monomials(samples)
             with_y = np.column_stack([basis, self.y[rows]])
             sums += np.tensordot(weights, basis[:, :, None] * with_y[:, None], axes=1)
-        gram, moments = sums[..., :-1], sums[..., -1]
-        inverse = np.linalg.pinv(gram, COLLINEARITY_TOLERANCE, hermitian=True)
-        coefficients = (inverse @ moments[..., None])[..., 0]
+        coefficients = _solved(sums[..., :-1], sums[..., -1])
         return np.sum(self._monomials(x) * coefficients, axis=1)
 
     def _monomials(self, z: np.ndarray) -> np.ndarray:
@@ -117,6 +144,10 @@ class LocalModel:
         factors = np.column_stack([np.ones(len(z)), z])
         terms = itertools.combinations_with_replacement(range(factors.shape[1]), self.degree)
         return np.column_stack([factors[:, list(term)].prod(axis=1) for term in terms])
+
+
+def _solved(gram: np.ndarray, moments: np.ndarray) -> np.ndarray:
+    return np.matvec(np.linalg.pinv(gram, COLLINEARITY_TOLERANCE, hermitian=True), moments)
 
 
 def least_left_out_loss(x: Any, y: Any, degree: int, ranges: np.ndarray, widest: float) -> float:
