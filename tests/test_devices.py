@@ -137,7 +137,9 @@ def programs(monkeypatch):
 
     def compile_nothing(estimator, function, n, hints):
         def call(*arguments):
-            found[function, signature(arguments)] = function, *arguments
+            # They are traced again later, outside the caller's setting of precision.
+            in_context = jax.default_matmul_precision(jax.default_matmul_precision.value)(function)
+            found[function, signature(arguments)] = in_context, *arguments
             return jax.tree.map(ones, eqx.filter_eval_shape(function, *arguments))
 
         return call
@@ -462,6 +464,7 @@ def test_the_acceptance_goes_on_after_a_part_that_fails(monkeypatch, tmp_path):
     # The limits add up, so that `cold` has no time at all and `work` has plenty.
     limits = {"device": 120, "cold": -120, "nonsense": 120, "work": 600}
     monkeypatch.setattr(accelerator, "LIMITS", limits)
+    monkeypatch.delenv("JAX_NUMPY_RANK_PROMOTION")  # The peers broadcast, as most users do.
     accelerator.accept(True, tmp_path / "table.csv")
     parts = dict(list(pd.read_csv(tmp_path / "table.csv").groupby("part")))
     assert list(parts["cold"]["measure"]) == ["it ran out of time"]
