@@ -195,7 +195,9 @@ class MLP(TrainedNetwork):
                 dense = cast(Dense, choice.architecture)
                 sizes = np.array([dim, *dense.widths], np.int32)
                 dense = dataclasses.replace(dense, widths=self._padded(dense.widths), sizes=sizes)
-                choice = choice._replace(architecture=dense)
+                # As arrays, the limits are no part of the compiled program.
+                limits = Range(*(np.asarray(end, np.float32) for end in choice.parameters))
+                choice = Choice(dense, limits, choice.relative_risk)
             yield Trainer(
                 recipe,
                 (self._candidate(recipe, inputs, choice),),

@@ -193,11 +193,10 @@ class TrainedNetwork(JaxEstimator):
     def _choices(self, n: int, dim: int) -> list[Choice]:
         """The architectures, each with the data that choose it."""
         architectures = self.architectures(n, dim)
-        limits = [defaults.most_parameters(each.width) for each in architectures[:-1]]
+        limits = [float(defaults.most_parameters(each.width)) for each in architectures[:-1]]
         ranges = itertools.pairwise([-math.inf, *limits, math.inf])
-        # As arrays, the limits are no part of the compiled program.
         return [
-            Choice(architecture, Range(*map(np.asarray, np.float32(ends))))
+            Choice(architecture, Range(*ends))
             for architecture, ends in zip(architectures, ranges, strict=True)
         ]
 

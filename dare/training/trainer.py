@@ -47,7 +47,9 @@ class Range(NamedTuple):
     low: Any = -math.inf
     high: Any = math.inf
 
-    def holds(self, value: Array) -> Array:
+    def holds(self, value: Array) -> Array | bool:
+        if isinstance(self.low, float) and self == Range():
+            return True  # A number of networks that is known when compiling needs no loop.
         # Data that are not finite must still choose a network, which then reports the fault.
         value = jnp.nan_to_num(value, nan=1)
         return (self.low < value) & (value <= self.high)
