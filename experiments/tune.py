@@ -17,7 +17,7 @@ import numpy as np
 
 import dare
 from dare.estimators.compiled import call
-from dare.runtime.devices import cores
+from dare.runtime.allowance import cores
 from dare.training.defaults import Tuning
 
 SEED = 777

@@ -415,6 +415,7 @@ def test_memory_is_what_the_job_was_granted(
 def test_a_run_names_its_device_and_a_plugin_that_did_not_load(cli, monkeypatch):
     plugin = SimpleNamespace(dist=SimpleNamespace(name="jax-cuda13-pjrt"))
     monkeypatch.setattr(importlib.metadata, "entry_points", lambda group: [plugin])
+    monkeypatch.setattr(devices, "_installed_plugins", devices._installed_plugins.__wrapped__)
     monkeypatch.setattr(type(jax.config), "jax_platforms", None)
     code, _, err = cli("sweep", "--estimator", "knn", "--n-max", 512, "--replicates", 2)
     assert code == 0

@@ -5,7 +5,6 @@ import re
 import subprocess
 import sys
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -16,9 +15,8 @@ from jax import lax
 import dare
 from dare.core.data import Data, Keys
 from dare.core.hints import Hints
-from dare.core.trees import stack, take
-from dare.estimators.compiled import call
-from dare.fitting.batches import call_each
+from dare.core.trees import stack
+from dare.fitting.batches import Job, Outcome, call_each, run_batch
 from dare.networks import Layer, fused, output
 from dare.networks.fused import Adam, Moments, batching, selftest
 from dare.networks.fused.layout import BATCH, Layout
@@ -204,8 +202,12 @@ def test_comparison_passes_the_kernel():
 
 @pytest.mark.slow
 def test_comparison_fails_a_kernel_that_ignores_the_relu(monkeypatch):
+    from dare.networks.fused import kernel
+
     monkeypatch.setattr("dare.networks.fused.tiles.gate", lambda h, delta: delta)
     monkeypatch.setattr(batching, "_trainer", batching._trainer.__wrapped__)
+    # `jit` would reuse a sound trace of the kernel, or keep this one for later tests.
+    monkeypatch.setattr(kernel, "launch", kernel.launch.__wrapped__)
     assert "differs" in selftest.disagreement(CPU, ADAM, NARROW, 2, interpret=True)
 
 
@@ -324,7 +326,7 @@ def test_a_run_says_why_it_did_not_use_the_kernel(as_on_hopper):
 @pytest.mark.parametrize("settings", [{}, {"optimizer": optax.adam(1e-3), "validation": 0}])
 def test_a_whole_fit_in_the_kernel_matches_the_portable_one(as_on_hopper, monkeypatch, settings):
     net, hints = dare.MLP(width=32, depth=2, steps=8, **settings), Hints(1, 2)
-    datas = [dare.Holder().draw(Keys(0, r), 300).samples for r in range(2)]
+    datas = [dare.Holder().draw(Keys(0, r), n).samples for r, n in enumerate((200, 300))]
     keys, x = list(jax.random.split(jax.random.key(0))), datas[0].x
     portable = list(net.estimate_each(keys, datas, hints))
     as_on_hopper()
@@ -334,13 +336,14 @@ def test_a_whole_fit_in_the_kernel_matches_the_portable_one(as_on_hopper, monkey
     # The interpreter has side effects, which a loop of varying length under vmap cannot hold.
     if net.validation:
         fits = net.estimate_each(keys, datas, hints)
+        outcomes = [Outcome([fit.model(x)], fit.diagnostics, fit.faults) for fit in fits]
     else:
-        program = functools.partial(call, net.program(300, 2, hints))
-        together = eqx.filter_jit(eqx.filter_vmap(program))(jnp.stack(keys), stack(datas))
-        fits = [take(together, row) for row in range(2)]
-    for got, want in zip(fits, portable, strict=True):
+        outcomes = run_batch(
+            net, [Job(*each, hints, [x]) for each in zip(keys, datas, strict=True)]
+        )
+    for got, want in zip(outcomes, portable, strict=True):
         assert (got.diagnostics["path"], want.diagnostics["path"]) == ("fused", "xla")
-        assert np.std(got.model(x) - want.model(x)) < 0.03 * np.std(want.model(x))
+        assert np.std(got.predictions[0] - want.model(x)) < 0.03 * np.std(want.model(x))
 
 
 def test_networks_get_options_on_a_gpu_that_this_jax_knows(pretend):

@@ -29,7 +29,7 @@ def _normals(key: PRNGKeyArray, sizes: Sequence[int], used: Any) -> list[Array]:
     draw = jax.random.normal(key, (sum(a * b for a, b in itertools.pairwise(sizes)),))
     matrices, first = [], 0
     for level, (inputs, outputs) in enumerate(itertools.pairwise(sizes)):
-        rows, columns = np.indices((outputs, inputs))
+        rows, columns = jnp.indices((outputs, inputs), sparse=True)
         is_used = (rows < used[level + 1]) & (columns < used[level])
         matrices.append(jnp.where(is_used, draw[first + rows * used[level] + columns], 0))
         first = first + used[level] * used[level + 1]
@@ -92,7 +92,7 @@ def spread_network(
             weight = _standardised(weight, x, roughness, inputs) * SECOND_LAYER_SPREAD
         else:
             weight = _standardised(weight, x, roughness * DEEPER_ROUGHNESS, inputs) * DEEPER_SPREAD
-        rows, columns = np.indices(weight.shape)
+        rows, columns = jnp.indices(weight.shape, sparse=True)
         weight = jnp.where((rows < units) & (columns < inputs), weight, 0)
         if activation is not RELU:
             # Sums that stayed within a smooth activation's bend would leave the network nearly linear.

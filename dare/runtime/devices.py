@@ -155,8 +155,7 @@ def warn_of_idle_plugins() -> None:
     """JAX falls back on the CPU if a plugin fails, and a sweep would then just seem slow."""
     if jax.default_backend() != "cpu" or jax.config.jax_platforms:
         return
-    plugins = importlib.metadata.entry_points(group="jax_plugins")
-    if names := sorted({plugin.dist.name for plugin in plugins if plugin.dist}):
+    if names := _installed_plugins():
         warnings.warn(
             f"{' and '.join(names)} is installed, but JAX could not load it or found no device, so "
             "this runs on the CPU. Check that nvidia-smi lists a GPU. CUDA 13 needs a driver from "
@@ -165,6 +164,13 @@ def warn_of_idle_plugins() -> None:
             DeviceWarning,
             stacklevel=2,
         )
+
+
+@functools.cache
+def _installed_plugins() -> list[str]:
+    """Finding them reads a file of every installed package, which each sweep should not repeat."""
+    plugins = importlib.metadata.entry_points(group="jax_plugins")
+    return sorted({plugin.dist.name for plugin in plugins if plugin.dist})
 
 
 def threads(bytes_each: float) -> int:

@@ -22,7 +22,7 @@ from dare.runtime import devices
 HOPPER = "9.0"
 COMMAND = sys.executable, "-m", "dare.networks.fused.selftest"
 TIME_LIMIT = 120.0
-"""Seconds for a check, which needs about ten. A cluster's file system can make imports slow."""
+"""Seconds for a check. It is long, because a cluster's file system can make imports slow."""
 RETRY_AFTER = 60.0
 """Seconds until a check that found the GPU full is made again."""
 LACK_OF_MEMORY = re.compile(r"RESOURCE_EXHAUSTED|out[ _]of[ _]memory|MemoryError", re.I)
