@@ -147,6 +147,16 @@ def test_a_constant_of_one_costs_the_rate_where_no_map_gives_one_law():
 
 
 @pytest.mark.slow
+def test_the_noise_of_an_ascent_does_not_displace_the_start(monkeypatch):
+    def risk(gain):
+        monkeypatch.setattr(da.Discrepancy, "_deep_objectives", lambda *_: [1, 1 - gain])
+        method = da.Discrepancy(form="adversarial", steps=20)
+        return dare.replay(da.Translation(), method, n=128).row["risk"]
+
+    assert risk(1e-6) == risk(0) != risk(0.1)
+
+
+@pytest.mark.slow
 def test_adversarial_methods_align_a_translation():
     methods = [da.Discrepancy(form="adversarial"), "dann", "mdd", "mmd", "oracle"]
     risk = means(dare.adapt("translation", methods, [1024], 3))["risk"].droplevel("n")

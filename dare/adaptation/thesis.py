@@ -28,6 +28,9 @@ FORMS = "exact", "adversarial"
 STARTS = "all", "plain"
 LAYER_NORM = 3.0
 """The ascent on d̂ keeps each layer within this norm, beyond which it is unstable."""
+DEEP_TIE = 1e-4
+"""Deep objectives that differ by less than this share of the variance of y count as equal. Where d̂
+is zero, ascent ends up to about a tenth of that above it, by chance."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -129,7 +132,7 @@ class Discrepancy(TrainedMethod):
         least = dict.fromkeys(begun, np.inf)
         chosen = list(starts)
         for (index, g), value in zip(pairs, values, strict=True):
-            if value < least[index]:
+            if value < least[index] - DEEP_TIE * each[index].y.var():
                 least[index], chosen[index] = value, g
         return chosen
 
