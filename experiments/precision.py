@@ -5,7 +5,7 @@
 Every data set is fitted three times: in float32, with the kernel's half precision, and with the
 portable path's TF32. Both roundings are emulated, so this runs on any device. Training is chaotic,
 so one fit's risk moves by several per cent under any change of rounding; the ratio of mean risks
-must be 1 within its error.
+shows what rounding itself costs.
 """
 
 import contextlib
