@@ -6,5 +6,5 @@ and `dare fit` do not wait for JAX.
 
 import lazy_loader
 
-__version__ = "0.9.0"
+__version__ = "0.9.1"
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

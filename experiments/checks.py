@@ -14,7 +14,6 @@ import time
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
 
 import dare
 from dare.core.data import Keys
@@ -43,18 +42,6 @@ def bare(folder):
         print(f"sweep: {measured('sweep', '--seed', seed, folder=folder)[1]:.1f} s")
     print(f"adapt: {measured('adapt', folder=folder)[1]:.1f} s")
     print(f"--help: {measured('--help', folder=folder)[1]:.2f} s")
-
-
-def fit(folder):
-    """`dare fit` on a small and on a large table."""
-    rng = np.random.default_rng(0)
-    for rows in 40, 10**6:
-        n = 2 ** rng.integers(6, 16, rows)
-        table = pd.DataFrame({"method": rng.choice(["mlp", "knn", "forest", "svr"], rows), "n": n})
-        table["seed"] = table.groupby(["method", "n"]).cumcount()
-        table = table.assign(mse=n**-0.5 * rng.lognormal(0, 0.3, rows), seconds=rng.random(rows))
-        table.to_csv(Path(folder) / "table.csv", index=False)
-        print(f"{rows} rows: {measured('fit', 'table.csv', folder=folder)[1]:.1f} s")
 
 
 def reference(folder):
@@ -160,7 +147,6 @@ def sieve_precision(folder):
 if __name__ == "__main__":
     for name in sys.argv[1:] or [
         "bare",
-        "fit",
         "reference",
         "resume",
         "scaling",

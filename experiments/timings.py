@@ -4,8 +4,8 @@
     python experiments/timings.py mlp aligned
 
 Each time is that of a new process with nothing compiled. A sweep has two replicates, at n = 128 and
-256 or at 81,920 and 163,840. `fit` reads 40 rows or a million. The command also stores the run and
-draws its figures.
+256 or at 81,920 and 163,840. `fit` reads 40 rows or a million, of five columns. The command also
+stores the run and draws its figures.
 """
 
 import subprocess
@@ -54,8 +54,11 @@ def calls(feature, size, folder):
     if feature == "fit":
         rng = np.random.default_rng(0)
         n = 2 ** rng.integers(6, 16, ROWS[size])
-        table = pd.DataFrame({"n": n, "mse": n**-0.5 * rng.lognormal(0, 0.3, len(n))})
-        table.assign(seed=table.groupby("n").cumcount()).to_csv(Path(folder) / "t.csv", index=False)
+        methods = rng.choice(["mlp", "knn", "forest", "svr"], len(n))
+        table = pd.DataFrame({"method": methods, "n": n})
+        table["seed"] = table.groupby(["method", "n"]).cumcount()
+        table["mse"], table["seconds"] = n**-0.5 * rng.lognormal(0, 0.3, len(n)), rng.random(len(n))
+        table.to_csv(Path(folder) / "t.csv", index=False)
         return ["fit", "t.csv"], "print(*map(dare.fit_rate, dare.read_curves('t.csv').values()))"
     sizes = SIZES[size]
     flags = ["--n-min", sizes[0], "--n-max", sizes[1], "--replicates", 2]

@@ -16,7 +16,7 @@ from dare.catalogue import ESTIMATORS
 from dare.core.data import Data, Keys
 from dare.core.hints import Hints
 from dare.estimators.kinks import Kinks
-from dare.estimators.local import LocalModel
+from dare.estimators.local import FACTORS, LocalModel, least_left_out_loss
 from dare.runtime import allowance
 
 KEY = jax.random.key(0)
@@ -199,6 +199,18 @@ def test_the_left_out_loss_is_that_of_refitting_without_each_sample(monkeypatch,
     rows = np.arange(300)
     errors = [model(rows != i)(x[i : i + 1])[0] - y[i] for i in rows]
     assert model(rows).left_out_loss() == pytest.approx(np.mean(np.square(errors)))
+
+
+@pytest.mark.parametrize("first_rows", ["like the rest", "smoother", "rougher"])
+def test_a_search_that_starts_on_fewer_samples_finds_the_best_bandwidth(monkeypatch, first_rows):
+    monkeypatch.setattr("dare.estimators.local.PILOT", 64)
+    rng = np.random.default_rng(5)
+    x, noise, ranges = rng.random((800, 2)), 0.3 * rng.normal(size=800), np.ones(2)
+    is_first = np.arange(800) < 100
+    has_wave = {"like the rest": True, "smoother": ~is_first, "rougher": is_first}[first_rows]
+    y = has_wave * np.sin(9 * x[:, 0]) + noise
+    losses = [LocalModel.of(x, y, 1, factor, ranges).left_out_loss() for factor in FACTORS]
+    assert least_left_out_loss(x, y, 1, ranges, widest=1) == FACTORS[np.argmin(losses)]
 
 
 @pytest.mark.parametrize(

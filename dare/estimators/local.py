@@ -1,6 +1,7 @@
 """Local polynomial regression, and the choice of its bandwidth by cross-validation."""
 
 import dataclasses
+import functools
 import itertools
 import math
 from typing import Any
@@ -17,7 +18,9 @@ MOST_LEFT_OUT = 2048
 FACTORS = 2.0 ** np.arange(0, -9, -0.5)
 """Multiples of the widest bandwidth to try. Neighbours differ little in risk."""
 PATIENCE = 2
-"""The factors tried after the best so far. Two halve the bandwidth, and narrow windows are slow."""
+"""The factors tried on each side of the best so far. Two halve or double the bandwidth."""
+THINNING = 8
+"""A search starts from the choice of one sample in this many, which costs little and is close."""
 
 SAMPLES_PER_TERM = 4
 """A window widens to hold this many samples per coefficient. With too few, mean risk is infinite."""
@@ -151,15 +154,27 @@ def _solved(gram: np.ndarray, moments: np.ndarray) -> np.ndarray:
 
 
 def least_left_out_loss(x: Any, y: Any, degree: int, ranges: np.ndarray, widest: float) -> float:
-    """The bandwidth with the least leave-one-out loss, from `widest` down."""
+    """The bandwidth, up to `widest`, whose leave-one-out loss is less than that of those near it."""
+    bandwidths = list(FACTORS * widest)
+    best, fewer = 0, len(y) // THINNING
+    if fewer >= PILOT:
+        # A wide window costs a pass over all the samples, so the smaller search rules those out.
+        best = bandwidths.index(least_left_out_loss(x[:fewer], y[:fewer], degree, ranges, widest))
     model = LocalModel.of(x, y, degree, widest, ranges)
-    losses: list[float] = []
-    for factor in FACTORS:
-        losses.append(dataclasses.replace(model, bandwidth=factor * widest).left_out_loss())
-        tried_since_best = len(losses) - 1 - np.argmin(losses)
-        if tried_since_best >= PATIENCE:
-            break
-    return float(FACTORS[np.argmin(losses)] * widest)
+
+    @functools.cache
+    def loss(place: int) -> float:
+        return dataclasses.replace(model, bandwidth=bandwidths[place]).left_out_loss()
+
+    places = range(len(bandwidths))
+    while True:
+        # The search goes narrower first, as that is where more samples move the best.
+        narrower = min(places[best : best + PATIENCE + 1], key=loss)
+        wider = places[max(best - PATIENCE, 0) : best + 1]
+        better = narrower if narrower != best else min(wider, key=loss)
+        if better == best:
+            return float(bandwidths[best])
+        best = better
 
 
 def bandwidth_by_formula(x: Any, y: Any, degree: int, hints: Hints, ranges: np.ndarray) -> float:
