@@ -55,6 +55,7 @@ def test_ascent_reaches_the_closed_form_from_below(c):
     assert 0.99 * exact <= da.ascend(KEY, source, target, c, 1.5, widths=()) <= 1.0001 * exact
 
 
+@pytest.mark.slow
 def test_deep_ascent_sees_what_a_linear_readout_cannot():
     source = np.array([[-1.0], [1.0]] * 20)
     target = np.array([[-(2**0.5)], [0], [0], [2**0.5]] * 10)
@@ -138,6 +139,7 @@ def test_translations_reach_the_oracle(scenario):
     np.testing.assert_allclose(table["theorem3_gap"], table["risk"] - 32 * table["joint_risk"])
 
 
+@pytest.mark.slow
 def test_a_constant_of_one_costs_the_rate_where_no_map_gives_one_law():
     methods = [da.Discrepancy(c_d=c, name=f"c{c}") for c in (1, 2)]
     result = dare.adapt(da.Translation(ratio=1.5), methods, [256, 8192], 6)

@@ -162,6 +162,7 @@ def test_sizes_may_differ_and_either_may_be_swept():
         da.Skewed(target_size=0)
 
 
+@pytest.mark.slow
 def test_scenarios_take_the_responses_and_metrics_of_regression():
     scenario = da.Translation(response="binary", metrics=["sup"])
     assert set(samples_of(scenario, 100)[1].y) == {0, 1}

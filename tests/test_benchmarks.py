@@ -12,6 +12,7 @@ from dare.problems.least_favourable import sign_error
 from dare.problems.reference import Covariance
 
 
+@pytest.mark.slow
 def test_the_covariance_is_that_of_the_targets():
     problem, x = dare.Holder(0.7, 2), np.random.default_rng(0).random((6, 2)) * 0.4
     values = np.asarray(

@@ -51,7 +51,8 @@ def test_exponents(problem, best, linear):
     assert (problem.theory, problem.linear_exponent) == pytest.approx((best, linear))
 
 
-@pytest.mark.parametrize(("beta", "p"), [(1, 1), slowly(1.5, 1)])
+@pytest.mark.slow
+@pytest.mark.parametrize(("beta", "p"), [(1, 1), (1.5, 1)])
 def test_a_besov_target_has_smoothness_beta_in_lp_and_less_in_l2(beta, p):
     steps, x = 2.0 ** -np.array([9, 11, 13]), (np.arange(2**16)[:, None] + 0.5) / 2**16 * 0.99
     with jax.enable_x64():
@@ -99,7 +100,8 @@ def edge_of(target, others):
     return low
 
 
-@pytest.mark.parametrize(("alpha", "dim"), [(0.7, 2), (2, 2), slowly(1.3, 3)])
+@pytest.mark.slow
+@pytest.mark.parametrize(("alpha", "dim"), [(0.7, 2), (2, 2), (1.3, 3)])
 def test_an_edge_is_exactly_alpha_smooth_and_stays_in_the_cube(alpha, dim):
     steps, others = 2.0 ** -np.arange(6, 11), 0.9 * RNG(0).random((1024, dim - 1))
     with jax.enable_x64():
@@ -133,6 +135,7 @@ def test_targets_are_pure_and_run_under_jit_and_vmap(problem):
     assert np.abs(together[0] - together[1]).max() > 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("dim", "design"), [(1, "uniform"), (2, "uniform"), (2, "tilted")])
 def test_the_risk_of_missing_only_narrow_spikes_is_measured(dim, design):
     draw = dare.Besov(dim, dim, design=design).replicate(Keys(3, 0), 8)
@@ -248,6 +251,7 @@ def test_networks_take_the_problems_loss_unless_they_have_one():
     assert losses(dare.Holder(quantile=0.9)) == ["pinball(0.9)", "squared"]
 
 
+@pytest.mark.slow
 def test_a_linear_estimator_is_judged_against_both_exponents(cli, tmp_path):
     line = "--estimator", "knn", "--estimator", "wavelet", "--n-min", 4096, "--n-max", 2**16
     code, out, _ = cli(

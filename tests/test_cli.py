@@ -65,6 +65,7 @@ def test_adapt_prints_the_terms_and_any_column_can_be_fitted(cli, tmp_path):
     assert "theorem3_gap is -" in cli("fit", "a", "--risk-column", "theorem3_gap")[2]
 
 
+@pytest.mark.slow
 def test_fits_are_drawn_where_they_can_be_and_odd_letters_get_one_warning(cli, tmp_path):
     named = "--estimator", "knn", "--set", "knn.name=提案"
     _, _, err = cli("sweep", *SMALL, *named, "--dim", 1, "--dim", 3, "--no-diagnose", "--out", "a")

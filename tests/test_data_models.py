@@ -48,6 +48,7 @@ def test_the_sphere_is_uniform_and_sets_the_rate_by_its_own_dimension():
     assert dare.MLP().recipe(1000, 3, problem.hints).directions is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("degrees", "scale"), [(1, 1), (2, 1), (3, 3**-0.5)])
 def test_student_t_has_its_degrees_of_freedom(degrees, scale):
     x, y = samples(errors=f"student-t({degrees})", noise=2)

@@ -26,6 +26,7 @@ def resolution_of(problem, n):
     return measure(*padded(x, y), n, 2)[0]
 
 
+@pytest.mark.slow
 def test_cells_of_one_sample_do_not_spoil_the_resolution_of_a_rough_target():
     for replicate in range(12):
         x, y = dare.Holder(0.5, 2).draw(dare.Keys(777, replicate), CAPACITY).samples
@@ -35,6 +36,7 @@ def test_cells_of_one_sample_do_not_spoil_the_resolution_of_a_rough_target():
         assert resolution.parameters < CAPACITY / 8
 
 
+@pytest.mark.slow
 def test_an_edge_is_told_from_even_roughness_and_from_a_patch_of_waves():
     chirp = dare.Regression(lambda x: 3 * np.sin(70 * (x[:, 0] * x[:, 1]) ** 2), 2, noise=0.3)
     problems = dare.Piecewise(), dare.Holder(0.5, 2), chirp
@@ -112,6 +114,7 @@ def test_a_grouped_fit_reports_its_loss_on_the_samples_and_says_what_it_did():
     assert "the mean of 4 networks with 3 hidden layers of width 48" in result.methods()
 
 
+@pytest.mark.slow
 def test_the_average_is_one_wide_network():
     fit = dare.replay(dare.Holder(1, 2), dare.MLP(), n=512)
     network, x = fit.model.network, fit.data.x

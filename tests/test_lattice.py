@@ -20,6 +20,7 @@ def test_a_lattice_is_a_sum_of_relu_hats(dim):
     np.testing.assert_allclose(fitted(x), hats @ values.ravel(), atol=1e-12)
 
 
+@pytest.mark.slow
 def test_the_sieve_stays_near_the_reference_where_kinks_would_run_out():
     table = dare.sweep(dare.Holder(0.6, 3), "sieve", [2**12, 2**16], 3, seed=4).table
     assert (table["lattice_nodes"] > 0).all()
@@ -43,6 +44,7 @@ def test_a_lattice_leaves_an_exact_plane_alone_even_with_a_constant_input(y_of):
     np.testing.assert_allclose(model(x), y_of(x), atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("design", ["tilted", "gaussian"])
 def test_a_lattice_is_as_good_as_kinks_where_the_samples_are_uneven(design):
     def waves(x):

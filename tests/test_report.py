@@ -134,6 +134,7 @@ def test_the_formula_in_the_methods_paragraph_is_the_targets(two_problems):
     assert (series.peak, series.power) == pytest.approx((3.2, 3))
 
 
+@pytest.mark.slow
 def test_the_methods_paragraph_has_the_users_code_and_settings(tmp_path):
     from sklearn.svm import SVR
 

@@ -114,6 +114,7 @@ def test_a_formula_is_stored_and_an_edited_function_is_refused(tmp_path):
         dare.sweep(LINE, dare.Neighbours(k=lambda n: n**2 / 1024), [64, 128], 2, out=tmp_path / "b")
 
 
+@pytest.mark.slow
 def test_a_spec_takes_formulas_theories_and_imports(tmp_path):
     (tmp_path / "spec.toml").write_text("""
         sizes = [64, 512]

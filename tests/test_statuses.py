@@ -15,6 +15,7 @@ from dare.results.outputs import write_report
 LINE = dare.Holder(1, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("estimator", "status"),
     [
@@ -100,6 +101,7 @@ def test_no_setting_is_blamed_that_the_estimator_lacks():
     assert not any(word in f"{result}{diagnosis}" for word in ("steps", "width", "cause: a floor"))
 
 
+@pytest.mark.slow
 def test_the_terminal_and_the_stored_report_agree_on_part_of_a_run(cli, tmp_path):
     line = "sweep", "--estimator", "knn", "--n-min", 64, "--out", "run", "--no-diagnose"
     cli(*line, "--n-max", 1024, "--replicates", 6)

@@ -114,6 +114,7 @@ def test_planted_faults_are_slower_and_diagnosed(estimator, cause):
     assert diagnosis.train_loss > diagnosis.noise_variance
 
 
+@pytest.mark.slow
 def test_a_planted_floor_is_diagnosed_and_is_bias():
     problem = dare.Regression(lambda x: x[:, 0] ** 2, beta=2)
     diagnosis = dare.sweep(problem, Offset(), [64, 256, 1024, 4096, 16384], 8).diagnose()

@@ -71,6 +71,7 @@ def test_targets_are_pure_jittable_and_vmappable():
     assert np.abs(together[0] - together[1]).max() > 0.1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dim", [4, 16, 32])
 def test_high_dimensional_targets_are_not_needles(dim):
     values = dare.Holder(2, dim).draw(Keys(0, 0), 8).test.y
@@ -98,6 +99,7 @@ def test_samples_are_nested_and_replicates_draw_their_own_targets():
     assert not np.allclose(first.samples.x, second.samples.x)
 
 
+@pytest.mark.slow
 def test_noise_and_designs_have_their_stated_laws():
     def samples(**settings):
         return (

@@ -59,6 +59,7 @@ def test_an_unchanged_pair_compiles_once(compilations):
     assert not compilations
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["pair", "optimiser"])
 def test_compiled_functions_are_freed(kind):
     x = np.random.default_rng(0).random((2, 16, 1))
