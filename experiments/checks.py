@@ -145,13 +145,7 @@ def sieve_precision(folder):
 
 
 if __name__ == "__main__":
-    for name in sys.argv[1:] or [
-        "bare",
-        "reference",
-        "resume",
-        "scaling",
-        "sieve_precision",
-    ]:
+    for name in sys.argv[1:] or ["bare", "reference", "resume", "scaling", "sieve_precision"]:
         print(f"== {name}", flush=True)
         with tempfile.TemporaryDirectory() as scratch:
             globals()[name](scratch)

@@ -20,7 +20,7 @@ FACTORS = 2.0 ** np.arange(0, -9, -0.5)
 PATIENCE = 2
 """The factors tried on each side of the best so far. Two halve or double the bandwidth."""
 THINNING = 8
-"""A search starts from the choice of one sample in this many, which costs little and is close."""
+"""A search starts from the choice of the first n / THINNING samples, which is cheap and close."""
 
 SAMPLES_PER_TERM = 4
 """A window widens to hold this many samples per coefficient. With too few, mean risk is infinite."""
